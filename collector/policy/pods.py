@@ -7,15 +7,23 @@ from datetime import datetime
 from sys import intern
 from typing import Any, Literal, NamedTuple
 
-from collector.policy.resources import DEFAULT_PROFILE, NOTHING, UNSTATED, Amounts, Profile, Resource, Stated
+from collector.policy.resources import DEFAULT_PROFILE, NOTHING, RESOURCES, UNSTATED, Amounts, Profile, Resource, Stated
 
 Json = Mapping[str, Any]
 Role = Literal["app", "sidecar", "init"]
 State = Literal["waiting", "running", "terminated"]
+# `proposed`: the kubelet has yet to look. It retries `deferred` and `error`, and never `infeasible`.
+ResizeState = Literal["proposed", "deferred", "infeasible", "in-progress", "error"]
 
 MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
 CPU_MANAGER_ANNOTATION = "qos.gocrane.io/cpu-manager"
 _REPLICA_SET_OWNERS = {"pod-template-hash": "Deployment", "rollouts-pod-template-hash": "Rollout"}
+_RESIZE_BEFORE_1_33: dict[str, ResizeState] = {
+    "Proposed": "proposed",
+    "Deferred": "deferred",
+    "Infeasible": "infeasible",
+    "InProgress": "in-progress",
+}
 
 
 class Workload(NamedTuple):
@@ -33,6 +41,9 @@ class Container:
     requests: Stated = UNSTATED
     limits: Stated = UNSTATED  # As the spec asks.
     accepted_limits: Stated = UNSTATED  # The same, unless a resize is pending.
+    accepted_requests: Stated = UNSTATED
+    restarts_on_resize: tuple[Resource, ...] = ()  # By its resizePolicy.
+    oom_killed_at: float | None = None  # Unix seconds, if that is how its last run ended.
     lent_requests: Amounts = NOTHING
     lent_limits: Amounts = NOTHING
 
@@ -57,7 +68,11 @@ class Pod:
     start_time: float | None = None  # Unix seconds.
     grace_seconds: int = 30
     is_terminating: bool = False
-    is_resize_pending: bool = False
+    is_ready: bool = False
+    is_resize_pending: bool = False  # The kubelet has not accepted what the spec asks.
+    resize_state: ResizeState | None = None
+    resize_since: float | None = None  # Unix seconds, where the kubelet says.
+    resize_barrier: str | None = None  # Why Kubernetes would refuse any resize of it.
     wants_exclusive_cpus: bool = False  # By annotation. The kubelet's own pinning does not show in the API.
     mirror_hash: str | None = None  # A static pod's UID on its node, where its cgroup is named after it.
 
@@ -83,7 +98,9 @@ class Pod:
             for field in ("initContainerStatuses", "containerStatuses")
             for entry in status.get(field) or ()
         }
-        is_resize_pending = _is_resize_pending(metadata, status)
+        conditions = {each.get("type"): each for each in status.get("conditions") or () if each.get("status") == "True"}
+        resize_state, resize_since = _resize(metadata, status, conditions)
+        is_resize_pending = resize_state in ("proposed", "deferred", "infeasible")
         containers = tuple(
             _container(entry, _role(field, entry), statuses.get(entry["name"], {}), is_resize_pending, profile)
             for field in ("initContainers", "containers")
@@ -102,10 +119,14 @@ class Pod:
             phase=intern(status.get("phase") or "Pending"),
             qos_class=intern(status["qosClass"]) if status.get("qosClass") else None,
             priority=spec.get("priority") or 0,
-            start_time=datetime.fromisoformat(status["startTime"]).timestamp() if status.get("startTime") else None,
+            start_time=unix_time(status.get("startTime")),
             grace_seconds=30 if grace is None else grace,
             is_terminating=bool(metadata.get("deletionTimestamp")),
+            is_ready="Ready" in conditions,
             is_resize_pending=is_resize_pending,
+            resize_state=resize_state,
+            resize_since=resize_since,
+            resize_barrier=_resize_barrier(annotations, spec, status),
             wants_exclusive_cpus=annotations.get(CPU_MANAGER_ANNOTATION) == "exclusive",
             mirror_hash=annotations.get(MIRROR_ANNOTATION),
         )
@@ -122,6 +143,10 @@ def lent_request(containers: tuple[Container, ...], overhead: Amounts = NOTHING)
     return running.at_least(startup) + overhead or NOTHING
 
 
+def unix_time(text: str | None) -> float | None:
+    return datetime.fromisoformat(text).timestamp() if text else None
+
+
 def _role(field: str, container: Json) -> Role:
     if field == "containers":
         return "app"
@@ -131,34 +156,60 @@ def _role(field: str, container: Json) -> Role:
 def _container(spec: Json, role: Role, status: Json, is_resize_pending: bool, profile: Profile) -> Container:
     resources = spec.get("resources") or {}
     limits = accepted = Stated.from_api(resources.get("limits"))
+    requests = accepted_requests = Stated.from_api(resources.get("requests"))
     if is_resize_pending and status.get("resources") is not None:
         # The status echoes the runtime, which may hold a lent limit that the spec never had.
         reported = Stated.from_api(status["resources"].get("limits"))
         accepted = Stated(limits.cpu and reported.cpu, limits.memory and reported.memory)
+        accepted_requests = Stated.from_api(status.get("allocatedResources") or status["resources"].get("requests"))
     lent_limits = profile.read(resources.get("limits"))
     states = status.get("state") or {}
+    ended = states.get("terminated") or (status.get("lastState") or {}).get("terminated") or {}
+    policies = {each.get("resourceName"): each.get("restartPolicy") for each in spec.get("resizePolicy") or ()}
     return Container(
         name=intern(spec["name"]),
         role=role,
         id=(status.get("containerID") or "").rpartition("://")[2] or None,
         state="running" if "running" in states else "terminated" if "terminated" in states else "waiting",
         restarts=status.get("restartCount") or 0,
-        requests=Stated.from_api(resources.get("requests")),
+        requests=requests,
         limits=limits,
         accepted_limits=accepted,
+        accepted_requests=accepted_requests,
+        restarts_on_resize=tuple(name for name in RESOURCES if policies.get(name) == "RestartContainer"),
+        oom_killed_at=unix_time(ended.get("finishedAt")) if ended.get("reason") == "OOMKilled" else None,
         lent_requests=profile.read(resources.get("requests")).otherwise(lent_limits).or_zero(),
         lent_limits=lent_limits.or_zero(),
     )
 
 
-def _is_resize_pending(metadata: Json, status: Json) -> bool:
-    """Also while the kubelet has yet to look at a changed spec, since it may then refuse the change."""
-    observed = status.get("observedGeneration")
-    return (
-        any(c.get("type") == "PodResizePending" and c.get("status") == "True" for c in status.get("conditions") or ())
-        or status.get("resize") in ("Proposed", "Deferred", "Infeasible")  # Before Kubernetes 1.33.
-        or bool(observed and observed < metadata.get("generation", 0))
-    )
+def _resize(metadata: Json, status: Json, conditions: Json) -> tuple[ResizeState | None, float | None]:
+    generation = metadata.get("generation", 0)
+    if pending := conditions.get("PodResizePending"):
+        if 0 < pending.get("observedGeneration", 0) < generation:  # The verdict on an earlier spec.
+            return "proposed", None
+        since = unix_time(pending.get("lastTransitionTime"))
+        return "infeasible" if pending.get("reason") == "Infeasible" else "deferred", since
+    if 0 < (status.get("observedGeneration") or 0) < generation:
+        return "proposed", None
+    if running := conditions.get("PodResizeInProgress"):
+        since = unix_time(running.get("lastTransitionTime"))
+        return "error" if running.get("reason") == "Error" else "in-progress", since
+    return _RESIZE_BEFORE_1_33.get(status.get("resize", "")), None
+
+
+def _resize_barrier(annotations: Json, spec: Json, status: Json) -> str | None:
+    if MIRROR_ANNOTATION in annotations:
+        return "a static pod cannot be resized"
+    if (spec.get("os") or {}).get("name") == "windows":
+        return "a Windows pod cannot be resized"
+    if any((spec.get("resources") or {}).values()):
+        return "a pod with pod-level resources cannot be resized"
+    # The API server's own test: a kubelet that can resize reports the resources of running containers.
+    running = (each for each in status.get("containerStatuses") or () if "running" in (each.get("state") or ()))
+    if any(each.get("resources") is None for each in running):
+        return "its node has no in-place resize"
+    return None
 
 
 def _workload(metadata: Json) -> Workload:

@@ -20,7 +20,12 @@ def pod_json(name="job", *containers, init=(), waiting=(), metadata=None, spec=N
         return [
             {"name": entry["name"], "state": {"waiting": {}}}
             if entry["name"] in waiting
-            else {"name": entry["name"], "state": {"running": {}}, "containerID": f"cri://{name}-{entry['name']}"}
+            else {
+                "name": entry["name"],
+                "state": {"running": {}},
+                "containerID": f"cri://{name}-{entry['name']}",
+                "resources": entry.get("resources", {}),
+            }
             for entry in entries
         ]
 

@@ -1,0 +1,1 @@
+"""What needs the whole cluster. `feature.py` says how a feature plugs in."""
