@@ -7,7 +7,6 @@ import re
 import socket
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
-from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_type_hints
@@ -15,6 +14,9 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from collector.durations import format_duration as format_duration
+from collector.durations import parse_duration as parse_duration
+from collector.errors import BadValue as BadValue
 from collector.errors import UserError
 from collector.policy import enforcement, eviction, lending, throttle
 from collector.policy.resources import PROFILES
@@ -22,16 +24,10 @@ from collector.policy.resources import PROFILES
 VARIABLE_PREFIX = "CGPULSE_"
 CONFIG_VARIABLE = VARIABLE_PREFIX + "CONFIG"
 
-_SECONDS_IN = {"d": Decimal(86400), "h": Decimal(3600), "m": Decimal(60), "s": Decimal(1), "ms": Decimal("0.001")}
 _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
-_DURATION_PART = r"([0-9]{1,9}(?:\.[0-9]{1,9})?|\.[0-9]{1,9}) ?(ms|s|m|h|d) ?"
 _ADDRESS = r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[A-Za-z0-9._-]*)):(?P<port>[0-9]{1,5})"
 # Kubernetes gives each pod such variables for every Service in its namespace, one named cgpulse included.
 _SERVICE_LINK = r"\w+_(SERVICE_(HOST|PORT\w*)=|PORT_\d+_(TCP|UDP|SCTP)\w*=|PORT=(tcp|udp|sctp)://)"
-
-
-class BadValue(UserError, ValueError):
-    """Text that does not parse. Whoever knows where it came from adds that to the message."""
 
 
 class Address(msgspec.Struct, frozen=True):
@@ -59,25 +55,6 @@ class Address(msgspec.Struct, frozen=True):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
-
-def parse_duration(text: str) -> float:
-    """Seconds in "100ms", "1.5s" or "1h30m". A bare number could mean either unit, so it is refused."""
-    if not re.fullmatch(f"(?:{_DURATION_PART}){{1,5}}", text):
-        raise BadValue(f"{text!r} is not a duration. Write a number and its unit (ms, s, m, h or d), such as 100ms.")
-    return float(sum(Decimal(number) * _SECONDS_IN[unit] for number, unit in re.findall(_DURATION_PART, text)))
-
-
-def format_duration(seconds: float) -> str:
-    """The inverse of `parse_duration`, to the millisecond: "100ms", "1.5s", "1h30m"."""
-    rest = Decimal(round(seconds * 1000)) / 1000
-    if 0 < rest < 1:
-        return f"{rest * 1000:.0f}ms"
-    text = ""
-    for unit in "dhm":
-        count, rest = divmod(rest, _SECONDS_IN[unit])
-        text += f"{count}{unit}" if count else ""
-    return text + (f"{float(rest):g}s" if rest or not text else "")
 
 
 def suggest(word: str, known: Collection[str]) -> str:

@@ -8,6 +8,10 @@ class UserError(Exception):
     """Shown as it is, with no traceback. The message names the cause and the cure."""
 
 
+class BadValue(UserError, ValueError):
+    """Text that does not parse. Whoever knows where it came from adds that to the message."""
+
+
 @contextlib.contextmanager
 def first_user_error() -> Iterator[None]:
     """Takes a UserError out of the groups that tasks have wrapped it in."""

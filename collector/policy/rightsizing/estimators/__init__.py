@@ -1,0 +1,1 @@
+"""A file for each estimator. The manager finds them here."""
