@@ -12,7 +12,7 @@ RUN := timeout $(shell expr 300 + $(FUZZ_SECONDS)) setarch --addr-no-randomize
 
 .PHONY: all
 .SECONDARY:
-all: run-address run-thread $(FUZZERS:%=fuzz-%)
+all: run-address run-thread run-weak-memory $(FUZZERS:%=fuzz-%)
 
 run-%: $(OUT)/%
 	$(RUN) $<
@@ -28,6 +28,9 @@ $(OUT)/address: $(TESTS) $(SOURCES) $(HEADERS) | $(OUT)
 
 $(OUT)/thread: $(TESTS) $(SOURCES) $(HEADERS) | $(OUT)
 	$(COMPILE) -fsanitize=thread $(filter %.c,$^) -lm -o $@
+
+$(OUT)/weak-memory: tests/c/weak_memory.c tests/c/main.c csrc/ring.c $(HEADERS) | $(OUT)
+	$(COMPILE) $(filter tests/%.c,$^) -o $@
 
 $(OUT)/fuzz_%: tests/c/fuzz_%.c $(SOURCES) $(HEADERS) | $(OUT)
 	$(COMPILE) -fsanitize=fuzzer,address,undefined $(filter %.c,$^) -lm -o $@
