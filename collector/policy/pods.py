@@ -7,6 +7,7 @@ from datetime import datetime
 from sys import intern
 from typing import Any, Literal, NamedTuple
 
+from collector.policy.pins import Pin, read_pin
 from collector.policy.resources import DEFAULT_PROFILE, NOTHING, RESOURCES, UNSTATED, Amounts, Profile, Resource, Stated
 
 Json = Mapping[str, Any]
@@ -62,6 +63,7 @@ class Pod:
     containers: tuple[Container, ...]  # Init containers and sidecars in their order, then the others.
     lent_request: Amounts = NOTHING  # What the scheduler counts for the whole pod.
     node_name: str | None = None
+    pin: Pin | None = None  # Until it is bound.
     phase: str = "Pending"
     qos_class: str | None = None
     priority: int = 0
@@ -116,6 +118,7 @@ class Pod:
             containers=containers,
             lent_request=lent_request(containers, profile.read(spec.get("overhead")).or_zero()),
             node_name=intern(spec["nodeName"]) if spec.get("nodeName") else None,
+            pin=None if spec.get("nodeName") else read_pin(spec),
             phase=intern(status.get("phase") or "Pending"),
             qos_class=intern(status["qosClass"]) if status.get("qosClass") else None,
             priority=spec.get("priority") or 0,
