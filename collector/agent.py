@@ -17,6 +17,7 @@ from collector.history.keeper import keep_history
 from collector.history.roster import Roster
 from collector.kube.cluster import Cluster
 from collector.managers.withdrawal import withdraw_leftovers
+from collector.problems import start_logging
 from collector.recorder.recorder import Recorder
 from collector.runtime.cadvisor import CadvisorSource
 from collector.runtime.exits import ask_exit
@@ -134,8 +135,6 @@ async def _serve(settings: Settings) -> None:
 
 
 def run(settings: Settings) -> None:
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
-    for name in ("cgpulse", "collector"):  # Libraries stay quiet: their debug logs can hold tokens.
-        logging.getLogger(name).setLevel(settings.log_level.upper())
+    start_logging(settings.log_level)
     with first_user_error():
         asyncio.run(_serve(settings))

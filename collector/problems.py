@@ -10,6 +10,12 @@ RESTART_SECONDS = 10.0
 RECOVERED_AFTER_SECONDS = 60.0
 
 
+def start_logging(level: str) -> None:
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    for name in ("cgpulse", "collector"):  # Libraries stay quiet: their debug logs can hold tokens.
+        logging.getLogger(name).setLevel(level.upper())
+
+
 class Problems:
     def __init__(self) -> None:
         self._messages: dict[str, str] = {}
@@ -42,7 +48,7 @@ class Problems:
                 self.report(
                     job,
                     f"The loop for {job} failed with {type(error).__name__}, and is started again. "
-                    "Please report the traceback in the agent's log.",
+                    "Please report the traceback in the log.",
                 )
             finally:
                 recovery.cancel()

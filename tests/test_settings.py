@@ -8,7 +8,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from collector.config import SETTINGS, Address, Settings, format_duration, load_settings, parse_duration
+from collector.config import (
+    CONTROLLER_SETTINGS,
+    SETTINGS,
+    Address,
+    ControllerSettings,
+    Settings,
+    format_duration,
+    load_settings,
+    parse_duration,
+)
+from collector.config import load as load_program
 from collector.errors import UserError
 
 MANUAL = Path(__file__).parent.parent / "docs/configuration.md"
@@ -194,12 +204,43 @@ def test_a_formatted_duration_parses_back(milliseconds):
     assert parse_duration(format_duration(milliseconds / 1000)) == milliseconds / 1000
 
 
-def test_the_manual_lists_every_setting_as_declared():
+def test_one_file_serves_the_agent_and_the_controller(load, tmp_path):
+    sections = ("colocation", "sharing", "rightsizing", "amplification")
+    agent = load("interval: 1s\nwrite_rate: 5\n" + "".join(f"{name}:\n  mode: disabled\n" for name in sections))
+    controller = load_program(
+        ControllerSettings, {}, {"CGPULSE_AMPLIFICATION_MODE": "active"}, tmp_path / "settings.yaml"
+    )
+    assert (agent.interval, controller.write_rate, controller.amplification.mode) == (1, 5, "active")
+    assert load("amplification: {mode: dry-run}").amplification.mode == "dry-run"
+
+
+@pytest.mark.parametrize("program", [Settings, ControllerSettings])
+@pytest.mark.parametrize("text", ["sharing: {mood: active}", "colocation: {reserve: 1}", "sharng: {}", "name: A_"])
+def test_a_mistake_in_the_file_stops_both_programs(program, text, tmp_path):
+    (tmp_path / "file").write_text(text)
+    with pytest.raises(UserError, match=r"Unknown key|Bad value"):
+        load_program(program, {}, {}, tmp_path / "file")
+
+
+TABLES = {
+    "agent": list(SETTINGS.values()),
+    "controller": [
+        each for each in CONTROLLER_SETTINGS.values() if not each.section and each != SETTINGS.get(each.key)
+    ],
+    **{
+        section: [each for each in CONTROLLER_SETTINGS.values() if each.section == section]
+        for section in ("sharing", "rightsizing", "amplification")
+    },
+}
+
+
+@pytest.mark.parametrize("part", TABLES)
+def test_the_manual_lists_every_setting_as_declared(part):
     def row(setting):
         flag = f"{setting.flag} {setting.syntax.metavar}".strip().replace("|", r"\|")
         return f"| `{flag}` | {setting.default_text} | {setting.help} |\n"
 
-    table = "| Flag | Default | Meaning |\n|---|---|---|\n" + "".join(map(row, SETTINGS.values()))
+    table = "| Flag | Default | Meaning |\n|---|---|---|\n" + "".join(map(row, TABLES[part]))
     assert table in MANUAL.read_text(), f"Put this table in {MANUAL.name}:\n\n{table}"
 
 

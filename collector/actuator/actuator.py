@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Generic, Protocol, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter
 
@@ -36,17 +37,31 @@ class Decision:
     is_routine: bool = False  # It follows from a decision that has an event, so it gets its own only if it fails.
 
 
-class Actuator:
-    def __init__(self, events: EventLog, registry: CollectorRegistry, *, is_dry_run: bool) -> None:
-        self.is_dry_run = is_dry_run
-        # These make Kubernetes Events, about the pod or else the Node. They must return at once.
-        self.on_notice: list[Callable[[Notice, Pod | None], None]] = []
-        self._events = events
-        self._decisions = Counter(
-            "cgpulse_decisions", "Decisions of the resource managers.", ["kind", "outcome"], registry=registry
-        )
+class _Reasoned(Protocol):
+    @property
+    def kind(self) -> str: ...
+    @property
+    def reason(self) -> str: ...
+    @property
+    def is_routine(self) -> bool: ...
 
-    async def carry_out(self, decision: Decision, write: Callable[[], Awaitable[object]]) -> Outcome:
+
+D = TypeVar("D", bound=_Reasoned)
+
+
+def count_decisions(registry: CollectorRegistry) -> Counter:
+    return Counter("cgpulse_decisions", "Decisions of the resource managers.", ["kind", "outcome"], registry=registry)
+
+
+class Gate(Generic[D]):
+    """What the agent's actuator and the controller's share."""
+
+    def __init__(self, decisions: Counter, tell: Callable[[D, Outcome, str], object], *, is_dry_run: bool) -> None:
+        self.is_dry_run = is_dry_run
+        self._decisions = decisions
+        self._tell = tell
+
+    async def carry_out(self, decision: D, write: Callable[[], Awaitable[object]]) -> Outcome:
         """`write` is not called in a dry run. It may raise WriteFailed or Vanished."""
         if not self.is_dry_run:
             try:
@@ -57,20 +72,31 @@ class Actuator:
                 return self._record(decision, Outcome.FAILED, f"Failed: {decision.reason}. {error}")
         return self.note(decision)
 
-    def note(self, decision: Decision) -> Outcome:
+    def note(self, decision: D) -> Outcome:
         """For a decision that has no write of its own."""
         if self.is_dry_run:
             return self._record(decision, Outcome.DRY_RUN, "" if decision.is_routine else f"Dry run: {decision.reason}")
         return self._record(decision, Outcome.DONE, "" if decision.is_routine else decision.reason)
+
+    def _record(self, decision: D, outcome: Outcome, reason: str = "") -> Outcome:
+        self._decisions.labels(decision.kind, outcome).inc()
+        if reason:
+            self._tell(decision, outcome, reason)
+        return outcome
+
+
+class Actuator(Gate[Decision]):
+    def __init__(self, events: EventLog, registry: CollectorRegistry, *, is_dry_run: bool) -> None:
+        super().__init__(
+            count_decisions(registry),
+            lambda decision, _, reason: events.record(decision.kind, decision.subject, reason, decision.figures),
+            is_dry_run=is_dry_run,
+        )
+        # These make Kubernetes Events, about the pod or else the Node. They must return at once.
+        self.on_notice: list[Callable[[Notice, Pod | None], None]] = []
 
     def announce(self, notice: Notice, pod: Pod | None = None) -> None:
         """Tells Kubernetes of a decision that was carried out or noted."""
         if not self.is_dry_run:
             for listener in self.on_notice:
                 listener(notice, pod)
-
-    def _record(self, decision: Decision, outcome: Outcome, reason: str = "") -> Outcome:
-        self._decisions.labels(decision.kind, outcome).inc()
-        if reason:
-            self._events.record(decision.kind, decision.subject, reason, decision.figures)
-        return outcome

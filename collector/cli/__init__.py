@@ -13,6 +13,7 @@ from collector.errors import UserError
 # The summaries are here so that --help imports no subcommand.
 COMMANDS = {
     "run": "Sample this host's cgroups and serve them to Prometheus and gRPC.",
+    "controller": "Right-size, share and amplify, for a whole cluster.",
     "top": "Show a node's pods and cgroups live, against their limits.",
     "watch": "Print an agent's samples as they are taken.",
     "history": "Export the minutes that an agent has kept, as CSV.",

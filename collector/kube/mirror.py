@@ -1,4 +1,4 @@
-"""The agent's copy of a collection of the API, and how far it can be trusted."""
+"""A copy of a collection of the API, and how far it can be trusted."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -21,7 +21,7 @@ class Mirror(Generic[T]):
 
     def put(self, uid: str, new: T | None) -> None:
         old = self.items.get(uid)
-        if new == old:
+        if new is old or new == old:
             return
         if new is None:
             del self.items[uid]

@@ -14,6 +14,7 @@ from typing import Any, Generic, TypeVar
 import httpx2
 import msgspec
 
+from collector.breathing import breathe
 from collector.kube.api import API_ERRORS
 from collector.kube.mirror import Mirror
 
@@ -67,7 +68,11 @@ class Reflector(Generic[T]):
         view: Callable[[Json], T],
         mirror: Mirror[T],
         labels: str = "",
+        *,
+        is_large: bool = False,
     ) -> None:
+        """The API server's cache may ignore a limit, so a large collection is always listed afresh, in pages."""
+        self._is_large = is_large
         self._client = client
         self._path = path
         self._selectors = {key: text for key, text in (("fieldSelector", fields), ("labelSelector", labels)) if text}
@@ -103,6 +108,8 @@ class Reflector(Generic[T]):
 
     async def _list(self) -> None:
         """From the API server's cache if it can be: etcd would have to read every pod of the cluster."""
+        if self._is_large:
+            self._version = _NEWEST_VERSION
         query: Json = {"resourceVersion": self._version}
         if self._version in (_ANY_VERSION, _NEWEST_VERSION):  # With any other, a limit would mean exactly that one.
             query["limit"] = PAGE_SIZE
@@ -115,7 +122,10 @@ class Reflector(Generic[T]):
             page = msgspec.json.decode(response.content, type=Page)
             for item in map(msgspec.json.decode, page.items or ()):
                 if (view := self._readable_view(item)) is not None:
-                    views[item["metadata"]["uid"]] = view
+                    uid = item["metadata"]["uid"]
+                    known = self._mirror.items.get(uid)
+                    views[uid] = known if known is not None and known == view else view  # Or memory would double.
+                await breathe()
             if not page.metadata.next_page:
                 break
             query = {"limit": PAGE_SIZE, "continue": page.metadata.next_page}
@@ -138,6 +148,7 @@ class Reflector(Generic[T]):
                 try:
                     async for line in _lines(response):
                         self._apply(msgspec.json.decode(line, type=_Event))
+                        await breathe()
                 except httpx2.ReadTimeout:
                     return  # Bookmarks are not promised. The next connection tells whether the server is there.
                 self._mirror.hear()

@@ -19,7 +19,9 @@ class _Pause:
 
 
 class Cooldowns:
-    def __init__(self) -> None:
+    def __init__(self, burst: int = BURST, refill_seconds: float = REFILL_SECONDS) -> None:
+        self._burst = burst
+        self._refill_seconds = refill_seconds
         self.suppressed: Counter[str] = Counter()
         self._pauses: dict[tuple[str, Name], _Pause] = {}
         self._full_at: dict[str, float] = {}  # When each kind's token bucket is full again.
@@ -30,12 +32,12 @@ class Cooldowns:
         `times` is how many distinct happenings this is: 0 for a state that may merely last.
         """
         pause, full_at = self._pauses.get((kind, name)), max(now, self._full_at.get(kind, now))
-        if (pause and now < pause.until) or full_at - now > (BURST - 1) * REFILL_SECONDS:
+        if (pause and now < pause.until) or full_at - now > (self._burst - 1) * self._refill_seconds:
             self.suppressed[kind] += times
             if pause:
                 pause.repeats += times
             return None
-        self._full_at[kind] = full_at + REFILL_SECONDS
+        self._full_at[kind] = full_at + self._refill_seconds
         # The bucket bounds how many are admitted in this time, and so the size of the dictionary.
         self._pauses = {key: each for key, each in self._pauses.items() if now < each.until + LONGEST_PAUSE_SECONDS}
         is_recurring = pause and (kind, name) in self._pauses

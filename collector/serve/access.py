@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from collector.config import Address, Settings
+from collector.config import Address, CommonSettings
 from collector.errors import AuthUnavailable, Unauthenticated, UserError
 from collector.serve.tls import uses_tls
 
@@ -19,7 +19,7 @@ _TOKEN = re.compile(r"[!-~]{1,8000}")  # What fits in a header, over HTTP and gR
 class Guard:
     """Admits the callers of one listener. Any one of the configured credentials is enough."""
 
-    def __init__(self, settings: Settings, address: Address) -> None:
+    def __init__(self, settings: CommonSettings, address: Address) -> None:
         self._shared_token = _SharedToken(settings.token_file) if settings.token_file else None
         self._trusts_certificates = settings.tls_client_ca_file is not None
         self._kubernetes = None
@@ -27,7 +27,7 @@ class Guard:
             from collector.kube.api import connect
             from collector.kube.auth import Reviewer
 
-            self._kubernetes = Reviewer(connect(settings.kubeconfig), settings.node_name)
+            self._kubernetes = Reviewer(connect(settings.kubeconfig), settings.served_node)
 
         self._takes_tokens = bool(self._shared_token or self._kubernetes)
         self._is_open = not self._takes_tokens and not self._trusts_certificates

@@ -4,7 +4,9 @@ import contextlib
 import logging
 import os
 import re
-from collections.abc import AsyncIterator, Callable, Iterator
+import ssl
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from typing import Protocol
 
 from aiohttp import hdrs, web
 from aiohttp.http_exceptions import HttpProcessingError
@@ -12,11 +14,9 @@ from isal import isal_zlib
 
 from collector.config import Address
 from collector.errors import AuthUnavailable, Forbidden, Unauthenticated, UserError
-from collector.sampling.targets import Targets
 from collector.series.selector import Scope
 from collector.serve.access import Guard
 from collector.serve.exposition import CONTENT_TYPE, Chunks, Scraper
-from collector.serve.health import Health
 from collector.serve.tls import Tls
 
 Page = Callable[[web.Request, Scope], Chunks]
@@ -59,8 +59,37 @@ def _gzipped(chunks: Chunks) -> Iterator[bytes]:
     yield compressor.flush()
 
 
+@contextlib.asynccontextmanager
+async def listening(
+    app: web.Application, address: Address, context: ssl.SSLContext | None, flag: str
+) -> AsyncIterator[Address]:
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.2)
+    await runner.setup()
+    try:
+        try:
+            # As for gRPC, 0.0.0.0 takes in IPv6, all that some pods have. Port 0 would differ between the two.
+            host = None if address.host == "0.0.0.0" and address.port else address.host
+            await web.TCPSite(runner, host, address.port, ssl_context=context).start()
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+            raise UserError(f"Cannot listen on {address}: {cause}. Choose another address with {flag}.") from None
+        yield Address(address.host, runner.addresses[0][1])
+    finally:
+        await runner.cleanup()
+
+
+class Health(Protocol):
+    @property
+    def is_ready(self) -> bool: ...
+    def is_stuck(self) -> bool: ...
+
+
+class Tenants(Protocol):
+    def namespaces(self) -> Collection[str]: ...
+
+
 class HttpServer:
-    def __init__(self, targets: Targets, health: Health, guard: Guard) -> None:
+    def __init__(self, targets: Tenants, health: Health, guard: Guard) -> None:
         self._targets = targets
         self._health = health
         self._guard = guard
@@ -76,22 +105,8 @@ class HttpServer:
 
         self._app.router.add_get(path, handle, allow_head=False)
 
-    @contextlib.asynccontextmanager
-    async def listen(self, address: Address, tls: Tls | None) -> AsyncIterator[Address]:
-        runner = web.AppRunner(self._app, access_log=None, shutdown_timeout=0.2)
-        await runner.setup()
-        try:
-            try:
-                context = tls.http_context() if tls else None
-                # As for gRPC, 0.0.0.0 takes in IPv6, all that some pods have. Port 0 would differ between the two.
-                host = None if address.host == "0.0.0.0" and address.port else address.host
-                await web.TCPSite(runner, host, address.port, ssl_context=context).start()
-            except OSError as error:
-                cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-                raise UserError(f"Cannot listen on {address}: {cause}. Choose another address with --http.") from None
-            yield Address(address.host, runner.addresses[0][1])
-        finally:
-            await runner.cleanup()
+    def listen(self, address: Address, tls: Tls | None) -> contextlib.AbstractAsyncContextManager[Address]:
+        return listening(self._app, address, tls.http_context() if tls else None, "--http")
 
     async def _is_alive(self, request: web.Request) -> web.Response:
         if self._health.is_stuck():
@@ -130,4 +145,4 @@ class HttpServer:
 
 
 def _not_ready() -> web.Response:
-    return web.Response(status=503, text="The agent is taking its first samples. Try again in a moment.\n")
+    return web.Response(status=503, text="It is still starting. Try again in a moment.\n")

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from collector.config import Settings
+from collector.config import CommonSettings
 from collector.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -30,21 +30,41 @@ class _Loaded(NamedTuple):
     grpc: grpc.ServerCertificateConfiguration
 
 
-def uses_tls(settings: Settings) -> bool:
+def uses_tls(settings: CommonSettings) -> bool:
     return any(
         (settings.tls_cert_file, settings.tls_self_signed, settings.tls_client_ca_file, settings.kubernetes_auth)
     )
 
 
-def load_tls(settings: Settings) -> "Tls | None":
+def load_tls(settings: CommonSettings) -> "Tls | None":
     """Returns None where the settings ask for plain text."""
     certificate, key, client_ca = settings.tls_cert_file, settings.tls_key_file, settings.tls_client_ca_file
     if certificate and key:
         return Tls(lambda: _Pem(_read(certificate), _read(key), _read(client_ca) if client_ca else None))
     if uses_tls(settings):
-        made = _make_self_signed(settings.node_name)
+        made = _make_self_signed(settings.served_node)
         return Tls(lambda: _Pem(*made, _read(client_ca) if client_ca else None))
     return None
+
+
+def reloading(current: Callable[[], ssl.SSLContext]) -> ssl.SSLContext:
+    """A context that asks for the one to use at each new connection."""
+
+    class Reloading(ssl.SSLContext):
+        # Unlike a swap in the SNI callback, this also drops the sessions that a removed authority vouched for.
+        def wrap_bio(self, *args: Any, **kwargs: Any) -> ssl.SSLObject:
+            return current().wrap_bio(*args, **kwargs)
+
+    return Reloading(ssl.PROTOCOL_TLS_SERVER)
+
+
+def server_context(certificate: bytes, key: bytes) -> ssl.SSLContext:
+    """From PEM. Raises SSLError unless they are a pair."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    with _as_file(certificate) as certificate_file, _as_file(key) as key_file:
+        context.load_cert_chain(certificate_file, key_file, password="")  # Without one, OpenSSL would prompt.
+    return context
 
 
 class Tls:
@@ -59,14 +79,7 @@ class Tls:
 
     def http_context(self) -> ssl.SSLContext:
         """A client certificate is verified if sent but not demanded, so that probes reach the health paths."""
-        current = self._current
-
-        class Reloading(ssl.SSLContext):
-            # Unlike a swap in the SNI callback, this also drops the sessions that a removed authority vouched for.
-            def wrap_bio(self, *args: Any, **kwargs: Any) -> ssl.SSLObject:
-                return current().http.wrap_bio(*args, **kwargs)
-
-        return Reloading(ssl.PROTOCOL_TLS_SERVER)
+        return reloading(lambda: self._current().http)
 
     def grpc_credentials(self) -> grpc.ServerCredentials:
         """With a client authority every connection needs a certificate: grpcio cannot make it optional."""
@@ -107,11 +120,8 @@ def _read(path: Path) -> bytes:
 
 
 def _load(pem: _Pem) -> _Loaded:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.minimum_version = ssl.TLSVersion.TLSv1_2
     try:
-        with _as_file(pem.certificate) as certificate, _as_file(pem.key) as key:
-            context.load_cert_chain(certificate, key, password="")  # Without one, OpenSSL would prompt.
+        context = server_context(pem.certificate, pem.key)
     except ssl.SSLError as error:
         raise UserError(
             f"--tls-cert-file and --tls-key-file are not a usable pair ({error.reason or 'not PEM'}). "

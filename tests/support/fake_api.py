@@ -61,10 +61,7 @@ class FakeApi:
     @contextlib.asynccontextmanager
     async def serving(self):
         app = web.Application()
-        app.router.add_get("/api/v1/{kind}", self._answer)
-        app.router.add_patch("/api/v1/nodes/node-1/{what}", self._write)
-        app.router.add_post("/api/v1/namespaces/{namespace}/pods/{pod}/{what}", self._write)
-        app.router.add_post("/api/v1/namespaces/{namespace}/{what}", self._write)
+        self._route(app.router)
         runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0).start()
@@ -80,6 +77,15 @@ class FakeApi:
         finally:
             await runner.cleanup()
 
+    def _route(self, router):
+        router.add_get("/api/v1/{kind}", self._answer)
+        router.add_patch("/api/v1/nodes/node-1/{what}", self._write)
+        router.add_post("/api/v1/namespaces/{namespace}/pods/{pod}/{what}", self._write)
+        router.add_post("/api/v1/namespaces/{namespace}/{what}", self._write)
+
+    def _is_watched(self, request, event):
+        return True
+
     async def _answer(self, request):
         kind, query = request.match_info["kind"], dict(request.query)
         if request.headers.get("Authorization") != f"Bearer {self.token}":
@@ -92,6 +98,9 @@ class FakeApi:
         items = list(self.objects[kind].values())
         if kind == "nodes" and query["fieldSelector"] != "metadata.name=node-1":
             items = []
+        return self._page(items, query)
+
+    def _page(self, items, query):
         start = int(query.get("continue", 0))
         end = start + 2 if "limit" in query else len(items)
         position = {"resourceVersion": str(self.version), "continue": str(end) if end < len(items) else ""}
@@ -121,6 +130,8 @@ class FakeApi:
         response = web.StreamResponse()
         await response.prepare(request)
         while (line := await queue.get()) is not None:
+            if not self._is_watched(request, line):
+                continue
             await response.write(
                 line if isinstance(line, bytes) else f"{json.dumps(line, ensure_ascii=False)}\n".encode()
             )

@@ -1,0 +1,106 @@
+"""The controller as processes. With `lab_controller` they use the lab's API server, which calls them by URL."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.support.agent import CGPULSE, Agent, eventually
+from tests.support.cluster import kubectl, temporary_namespace
+from tests.support.helm import PROJECT
+
+NAME = "cgpulse-controller"
+NEW_PODS = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}
+NODE_STATUS = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["nodes/status"]}
+
+
+class Replica(Agent):
+    def wait_until_ready(self, timeout):
+        def announced():
+            if self.process.poll() is not None:
+                raise RuntimeError(f"The controller exited with {self.process.returncode}:\n{self.log}")
+            return re.search(r"HTTP on (\S+), webhooks on (\S+)\.\n(?s:.*) Ready\.\n", self.log)
+
+        self.http, self.webhook = eventually(announced, timeout, 0.02).groups()
+
+    @property
+    def is_leader(self):
+        return self.scrape().value("cgpulse_controller_leader") == 1
+
+
+@contextlib.contextmanager
+def run_controller(*arguments, program=None, expects_traceback=False):
+    """Gives a replica once it is ready. `program` is a module that runs the command with features of its own."""
+    command = [sys.executable, "-m", program] if program else [CGPULSE, "controller"]
+    with tempfile.TemporaryDirectory() as folder:
+        log_file = Path(folder, "log")
+        with log_file.open("wb") as log:
+            argv = [*command, "--http=127.0.0.1:0", "--webhook=127.0.0.1:0", *map(str, arguments)]
+            process = subprocess.Popen(argv, stdout=log, stderr=log, cwd=PROJECT)
+        replica = Replica(process, log_file)
+        try:
+            replica.wait_until_ready(60)
+            yield replica
+        finally:
+            process.send_signal(signal.SIGCONT)
+            process.terminate()
+            try:
+                process.wait(30)
+            finally:
+                process.kill()
+                print(replica.log, end="", file=sys.stderr)
+        assert expects_traceback or "Traceback" not in replica.log
+
+
+class LabController:
+    def __init__(self, namespace, stack, arguments, options):
+        self.namespace = namespace  # Of its Lease and Secret.
+        self._stack = stack
+        self._arguments = (f"--kubeconfig={os.environ['KUBECONFIG']}", f"--namespace={namespace.name}", *arguments)
+        self._options = options
+
+    def start(self, *arguments):
+        return self._stack.enter_context(run_controller(*self._arguments, *arguments, **self._options))
+
+    def configuration(self, feature):
+        return f"mutatingwebhookconfiguration/{feature}.{NAME}.{self.namespace.name}"
+
+    def register(self, feature, replica, *rules, **fields):
+        """Points the feature's webhook at a replica. The API server takes it up a moment later: use `eventually`."""
+        webhook = {
+            "name": f"{feature}.cgpulse.io",
+            "clientConfig": {"url": f"https://{replica.webhook}"},
+            "rules": rules,
+            "admissionReviewVersions": ["v1"],
+            "failurePolicy": "Ignore",
+            "sideEffects": "NoneOnDryRun",
+            "timeoutSeconds": 3,
+            **fields,
+        }
+        name = self.configuration(feature)
+        kind = {"apiVersion": "admissionregistration.k8s.io/v1", "kind": "MutatingWebhookConfiguration"}
+        self._stack.callback(kubectl, "delete", "--ignore-not-found", name)
+        manifest = {**kind, "metadata": {"name": name.partition("/")[2]}, "webhooks": [webhook]}
+        kubectl("apply", "-f-", stdin=json.dumps(manifest))
+        eventually(lambda: re.search(rf'"caBundle"(?s:.*)/{feature}"', kubectl("get", name, "-ojson")))
+
+
+@contextlib.contextmanager
+def lab_controller(*arguments, webhooks=None, **options):
+    """Inside `minicluster exec`. `replica` is the first, which leads, and `start()` adds others.
+
+    with lab_controller("--sharing-mode=active", webhooks={"sharing": NEW_PODS}) as controller:
+        controller.replica.scrape()
+    """
+    with temporary_namespace() as namespace, contextlib.ExitStack() as stack:
+        controller = LabController(namespace, stack, arguments, options)
+        controller.replica = controller.start()
+        for feature, rule in (webhooks or {}).items():
+            controller.register(feature, controller.replica, rule)
+        eventually(lambda: controller.replica.is_leader)
+        yield controller
