@@ -126,6 +126,23 @@ def test_a_file_that_cannot_be_read_is_refused(save, tmp_path):
             read_usage(path)
 
 
+@pytest.mark.parametrize("block_length", [1, 50, 1000])
+def test_plain_blocks_and_others_join_up_wherever_they_are_cut(save, monkeypatch, block_length):
+    monkeypatch.setattr(usage_csv, "_BLOCK_LENGTH", block_length)
+    plain = "".join(f"s{n % 3},{n},{n},{n}\r\n" for n in range(200))
+    text = f'{HEADER}{plain}\n"a\n\nb",1,2,3\n{plain}'
+    assert rows(save(text)) == [(f"s{s}", n, n, n) for s in range(3) for n in range(s, 200, 3)] + [("a\n\nb", 1, 2, 3)]
+    with pytest.raises(UserError, match="line 406: cpu_cores"):
+        read_usage(save(text + "s0,1,-1,1\n"))
+
+
+def test_other_columns_are_read_on_request(save):
+    path = save("series,timestamp,cpu_cores,CPU limit (cores),workload\na,2,1,Infinity,web\na,1,1,0.5,\nb,1,1,,\n")
+    a, b = read_usage(path, ["cpu_limit_cores", "oom_kills"], ["workload"])
+    assert {name: values.tolist() for name, values in a.figures.items()} == {"cpu_limit_cores": [0.5, math.inf]}
+    assert (a.texts, b.texts) == ({"workload": "web"}, {})
+
+
 @pytest.mark.parametrize("limit", ["MAX_ROWS", "MAX_SERIES"])
 def test_size_is_limited(save, monkeypatch, limit):
     monkeypatch.setattr(usage_csv, limit, 10)

@@ -21,6 +21,7 @@ COMMANDS = {
     "explain": "Draw the minute before a pod's latest event, and say what it shows.",
     "status": "Show an agent's health at a glance.",
     "forecast": "Bound the coming peak of each series in a CSV file of usage.",
+    "recommend": "Recommend requests from Prometheus, a CSV file or the agents' history.",
     "cleanup": "End lending across the cluster, and undo what it wrote.",
     "doctor": "Say what this host offers, what is missing, and how to get it.",
 }

@@ -10,12 +10,11 @@ import click
 import numpy as np
 
 from collector.cli.options import Parsed, output_option
-from collector.cli.text import for_terminal, human_bytes, iso_time
+from collector.cli.text import bars, for_terminal, human_bytes, iso_time
 from collector.cli.usage_csv import Array, Usage, from_csv_option, read_usage
 from collector.config import duration_between, format_duration
 from collector.policy.forecast import DAY, HOUR, MAX_HORIZON, Forecast, forecast_peak
 
-_BARS = "▁▂▃▄▅▆▇█"
 _CHART_WIDTH = 24
 _HORIZON = Parsed(duration_between("1m", format_duration(MAX_HORIZON)))
 
@@ -94,10 +93,8 @@ def _chart(times: Array, values: Array, bound: float) -> str:
     shown = ages < _CHART_WIDTH
     peaks = np.full(_CHART_WIDTH, np.nan)
     np.fmax.at(peaks, ages[shown], values[shown])
-    heights = np.append(peaks[::-1], bound)
-    heights *= (len(_BARS) - 1) / (np.nanmax(heights) or 1)
-    *past, coming = (" " if math.isnan(height) else _BARS[round(height)] for height in heights.tolist())
-    return f"{''.join(past)} {coming}"
+    chart = bars([*peaks[::-1].tolist(), bound])
+    return f"{chart[:-1]} {chart[-1]}"
 
 
 def _cores(cores: float) -> str:

@@ -98,9 +98,7 @@ def with_endpoint(command: Command) -> Command:
     """
 
     @functools.wraps(command)
-    def reached(**given: Any) -> None:
-        cluster = ClusterOptions(**{field.name: given.pop(field.name) for field in fields(ClusterOptions)})
-        direct = _direct_endpoint(given)
+    def reached(cluster: ClusterOptions, direct: Endpoint, **given: Any) -> None:
         wanted = given.get("selector") or Selector(
             namespaces=_listed(given.get("namespace")), pods=_listed(given.get("pod"))
         )
@@ -109,17 +107,33 @@ def with_endpoint(command: Command) -> Command:
         if not (cluster.any_given or (may_be_elsewhere and is_elsewhere(direct, wanted, reads_events=reads_events))):
             command(endpoint=direct, **given)
             return
-        if any(map(_was_typed, ("grpc", *_TLS_OPTIONS))):
-            raise click.UsageError("--grpc and the --tls options are for an address, not for a way through a cluster.")
-        # One from the environment is meant for the local agent, and must not travel to a node.
-        token_file = direct.credentials["token_file"] if _was_typed("token_file") else None
-        with through_cluster(cluster, wanted, token_file) as (endpoint, namespace):
+        with through_cluster(cluster, wanted, token_for_nodes(direct)) as (endpoint, namespace):
             # The node may have a pod of the same name in another namespace.
             if namespace and "selector" in given:
                 given["selector"] = replace(wanted, namespaces=(namespace,))
             elif namespace:
                 given["namespace"] = namespace
             command(endpoint=endpoint, **given)
+
+    return with_ways(reached)
+
+
+def token_for_nodes(direct: Endpoint) -> str | None:
+    """The token's file to use through a cluster. Refuses the options that have no meaning there."""
+    if any(map(was_typed, ("grpc", *_TLS_OPTIONS))):
+        raise click.UsageError("--grpc and the --tls options are for an address, not for a way through a cluster.")
+    # One from the environment is meant for the local agent, and must not travel to a node.
+    return direct.credentials["token_file"] if was_typed("token_file") else None
+
+
+def with_ways(command: Command) -> Command:
+    """Adds the options of both ways to an agent, and passes the command a `cluster` and a `direct` to choose from."""
+
+    @functools.wraps(command)
+    def gathered(**given: Any) -> None:
+        cluster = ClusterOptions(**{field.name: given.pop(field.name) for field in fields(ClusterOptions)})
+        direct = _direct_endpoint(given)
+        command(cluster=cluster, direct=direct, **given)
 
     options: list[Decorator] = [
         click.option("--node", metavar="NAME", help="Reach this node's agent through the cluster, with kubectl."),
@@ -132,14 +146,14 @@ def with_endpoint(command: Command) -> Command:
             help="See what this account may see.  [default: the chart's viewer]",
         ),
     ]
-    return with_options(_with_address(reached), options)
+    return with_options(_with_address(gathered), options)
 
 
 def _listed(name: str | None) -> tuple[str, ...]:
     return () if name is None else (name,)
 
 
-def _was_typed(parameter: str) -> bool:
+def was_typed(parameter: str) -> bool:
     return click.get_current_context().get_parameter_source(parameter) is ParameterSource.COMMANDLINE
 
 

@@ -6,12 +6,15 @@ import signal
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from collector.client import AsyncClient, Client, ClientError, Selector
 from collector.errors import UserError
+
+if TYPE_CHECKING:
+    from collector.kube.kubectl import Kubectl
 
 AnyClient = TypeVar("AnyClient", Client, AsyncClient)
 
@@ -68,21 +71,34 @@ def through_cluster(
     options: ClusterOptions, wanted: Selector, token_file: str | None
 ) -> Iterator[tuple[Endpoint, str | None]]:
     """Also gives the namespace in which the pods were found, if they were looked up."""
-    from collector.kube.kubectl import Kubectl
-    from collector.kube.tunnel import Route, open_tunnel
-
-    if "" in vars(options).values():  # Such as an unset shell variable, which must not mean another cluster.
-        raise click.UsageError("An option for reaching the cluster is empty.")
-    if options.service_account and "/" not in options.service_account:
-        raise click.UsageError("Write --service-account as NAMESPACE/NAME.")
-    kubectl = Kubectl(options.kubeconfig, options.context).pinned()
+    kubectl = kubectl_for(options)
     namespace, node = None, options.node
     if node is None:
         if not wanted.pods or len(wanted.namespaces) > 1:
             raise UserError("Each agent knows one node. Say which, with -n NAMESPACE POD or with --node.")
         namespace, node = kubectl.locate(next(iter(wanted.namespaces), None), wanted.pods)
     unwind_on_signals()
+    with through_tunnel(kubectl, node, options, token_file) as endpoint:
+        yield endpoint, namespace
+
+
+def kubectl_for(options: ClusterOptions) -> "Kubectl":
+    from collector.kube.kubectl import Kubectl
+
+    if "" in vars(options).values():  # Such as an unset shell variable, which must not mean another cluster.
+        raise click.UsageError("An option for reaching the cluster is empty.")
+    if options.service_account and "/" not in options.service_account:
+        raise click.UsageError("Write --service-account as NAMESPACE/NAME.")
+    return Kubectl(options.kubeconfig, options.context).pinned()
+
+
+@contextlib.contextmanager
+def through_tunnel(
+    kubectl: "Kubectl", node: str, options: ClusterOptions, token_file: str | None
+) -> Iterator[Endpoint]:
+    from collector.kube.tunnel import Route, open_tunnel
+
     route = Route(kubectl, node, options.agent_namespace or AGENT_NAMESPACE, options.service_account, not token_file)
     with open_tunnel(route) as entrance:
         credentials = {"token_file": token_file or entrance.token_file, "timeout": 30}
-        yield Endpoint(f"unix:{entrance.socket}", credentials, f"{node} (through the API server)"), namespace
+        yield Endpoint(f"unix:{entrance.socket}", credentials, f"{node} (through the API server)")

@@ -1,10 +1,15 @@
 """Text for people: names such as cgroup paths and pod labels made safe to show, and numbers made easy to read."""
 
+import math
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from collector.client import Target
+
+
+_BARS = "▁▂▃▄▅▆▇█"
 
 
 def target_name(target: "Target") -> str:
@@ -23,6 +28,17 @@ def for_spreadsheet(text: str) -> str:
     """A CSV cell that no spreadsheet takes for a formula. CSV is often printed, so it suits a terminal too."""
     text = for_terminal(text)
     return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def bars(heights: Iterable[float]) -> str:
+    """On a scale from zero to the highest. NaN is a blank."""
+    heights = list(heights)
+    top = max((height for height in heights if height > 0), default=1)
+    return "".join(" " if math.isnan(height) else _BARS[round(height * (len(_BARS) - 1) / top)] for height in heights)
 
 
 def iso_time(unix_seconds: float) -> str:

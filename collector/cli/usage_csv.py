@@ -1,5 +1,6 @@
 """Reads usage history from CSV as `cgpulse history` writes it, or as a spreadsheet saved it again."""
 
+import array
 import csv
 import functools
 import gzip
@@ -10,10 +11,10 @@ import re
 import sys
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TextIO
+from typing import Any, TextIO
 
 import click
 import numpy as np
@@ -24,16 +25,16 @@ from collector.errors import UserError
 
 Array = NDArray[np.float64]
 
-MAX_ROWS = 20_000_000
+MAX_ROWS = 50_000_000
 MAX_SERIES = 100_000
 MAX_LINE_LENGTH = 65_536
 MAX_TITLE_LINES = 20
 COLUMNS = ("series", "timestamp", "cpu_cores", "memory_bytes")
 
+_BLOCK_LENGTH = 1 << 17
 _CHUNK_ROWS = 512  # Few enough that rows are freed before the garbage collector would look at them.
 _MAX_SECONDS = 7e9  # The year 2191. A later time is in a finer unit, or is no time.
 _NAIVE_EPOCH = datetime(1970, 1, 1)  # A time with no zone is UTC, wherever the file is read.
-_MAX_VALUE = {"cpu_cores": 1e6, "memory_bytes": 2.0**63}
 _ABSENT = frozenset(("", "-", "na", "n/a", "#n/a", "nan", "null", "none"))
 _YEAR_FIRST = re.compile(r"(?P<y>\d{4})[-/.](?P<m>\d\d?)[-/.](?P<d>\d\d?)[ T]+(?P<h>\d\d?)(?P<rest>:.*)")
 _DAY_FIRST = re.compile(r"(?P<d>\d\d?)\.(?P<m>\d\d?)\.(?P<y>\d{4})[ T]+(?P<h>\d\d?)(?P<rest>:.*)")
@@ -48,23 +49,25 @@ class Usage:
     times: Array  # Unix seconds.
     cpu_cores: Array
     memory_bytes: Array
+    figures: Mapping[str, Array] = field(default_factory=dict)  # The other columns that were asked for and found.
+    texts: Mapping[str, str] = field(default_factory=dict)  # Likewise: each one's last cell that is not empty.
 
 
 class _BadCell(ValueError):
     """Its message completes a sentence that names the cell."""
 
 
-def from_csv_option() -> Decorator:
+def from_csv_option(*, required: bool = True) -> Decorator:
     help = f"History with the columns {', '.join(COLUMNS)}. It may be gzipped, or - for standard input."
-    return click.option("--from-csv", "path", required=True, metavar="FILE", help=help)
+    return click.option("--from-csv", "path", required=required, metavar="FILE", help=help)
 
 
-def read_usage(path: str) -> list[Usage]:
+def read_usage(path: str, figures: Sequence[str] = (), texts: Sequence[str] = ()) -> list[Usage]:
     """Series come in the order in which they first appear. Of rows with the same time, the highest values count."""
     name = "standard input" if path == "-" else path
     try:
         with _open(path) as file:
-            return _Reader(file, name).read()
+            return _Reader(file, name, figures, texts).read()
     except UnicodeDecodeError:
         raise UserError(f"{name} is not UTF-8 text. Save it as CSV in UTF-8.") from None
     except (OSError, EOFError, zlib.error) as error:
@@ -77,37 +80,86 @@ def _open(path: str) -> TextIO:
 
 
 class _Reader:
-    """Converts a column of a chunk at a time, and looks at single cells only where that fails."""
+    """numpy parses each block that is plain. Any other goes a column of a chunk at a time, and then cell by cell."""
 
-    def __init__(self, file: TextIO, name: str) -> None:
+    def __init__(self, file: TextIO, name: str, figures: Sequence[str], texts: Sequence[str]) -> None:
+        self._file = file
         self._name = name
         self._lines = iter(functools.partial(file.readline, MAX_LINE_LENGTH), "")
-        self._header_line, self._delimiter, self._header = self._find_header()
-        self._places = {key: place for place, key in enumerate(map(_column_key, self._header)) if key in COLUMNS}
+        self._lines_read, self._delimiter, self._header = self._find_header()
+        keys = [_column_key(title, (*COLUMNS, *figures, *texts)) for title in self._header]
+        self._places = {key: place for place, key in enumerate(keys) if key}
+        self._figures = [key for key in (*COLUMNS[2:], *figures) if key in self._places]
+        self._texts: dict[str, dict[str, str]] = {key: {} for key in texts if key in self._places}
+        types = {"timestamp": "i8"} | dict.fromkeys(self._figures, "f8")
+        self._plain_row = np.dtype([(f"f{place}", types.get(key, "O")) for place, key in enumerate(keys)])
         self._ids: dict[str, int] = defaultdict(itertools.count().__next__)
         self._seconds = functools.lru_cache(maxsize=2**16)(_seconds)  # Series mostly share their times.
 
     def read(self) -> list[Usage]:
-        reader = csv.reader(self._lines, delimiter=self._delimiter, skipinitialspace=True, strict=True)
-        chunks, count = [], 0
-        while True:
-            self._first_line = self._header_line + reader.line_num + 1
-            try:
-                self._chunk = list(itertools.islice(reader, _CHUNK_ROWS))
-            except csv.Error as error:
-                line = self._header_line + reader.line_num
-                raise UserError(f"{self._name}, line {line}: {error}. Look for an unclosed quote above it.") from None
-            if not self._chunk:
-                break
-            chunks.append(self._convert_chunk())
-            if (count := count + len(self._chunk)) > MAX_ROWS or len(self._ids) > MAX_SERIES:
+        # Unlike a list of chunks, these grow in place, so a large file is not held twice.
+        columns = [array.array(code) for code in "id" + "d" * len(self._figures)]
+        while block := self._file.read(_BLOCK_LENGTH) + next(self._lines, ""):
+            plain = self._convert_plain(block)
+            for chunk in [plain] if plain else self._convert_carefully(block):
+                for column, values in zip(columns, chunk, strict=True):
+                    column.frombytes(values.tobytes())
+            if len(columns[0]) > MAX_ROWS or len(self._ids) > MAX_SERIES:
                 limits = f"{MAX_ROWS:,} rows or {MAX_SERIES:,} series"
                 raise UserError(f"{self._name} has more than {limits}. Split it by series.")
         if not self._ids:
             raise UserError(f"{self._name} has no rows below its header. Export a time for which there is history.")
-        columns = [np.concatenate(column) for column in zip(*chunks, strict=True)]
-        del chunks
-        return _split(list(self._ids), *columns)
+        arrays = [np.frombuffer(column, column.typecode) for column in columns]
+        del columns, column
+        _put_in_order(arrays)
+        edges = np.searchsorted(arrays[0], np.arange(len(self._ids) + 1, dtype=np.int32))
+        return [
+            self._usage(name, *(column[start:end] for column in arrays[1:]))
+            for name, (start, end) in zip(self._ids, itertools.pairwise(edges), strict=True)
+        ]
+
+    def _usage(self, name: str, times: Array, *columns: Array) -> Usage:
+        figures = dict(zip(self._figures, columns, strict=True))
+        cpu, memory = (figures.pop(key) if key in figures else np.full(len(times), np.nan) for key in COLUMNS[2:])
+        texts = {key: cells[name].strip() for key, cells in self._texts.items() if name in cells}
+        return Usage(name, times, cpu, memory, figures, texts)
+
+    def _convert_plain(self, block: str) -> tuple[Array, ...] | None:
+        """None unless each line is a whole row with no quote, a time in whole seconds and numbers in range."""
+        if '"' in block or self._texts or block.isspace():
+            return None
+        lines = block.removesuffix("\n").split("\n")
+        try:
+            rows = np.loadtxt(lines, self._plain_row, comments=None, delimiter=self._delimiter, ndmin=1)
+        except ValueError:
+            return None
+        names, *numbers = (rows[f"f{self._places[key]}"] for key in ("series", "timestamp", *self._figures))
+        limits = _MAX_SECONDS, *map(_max_value, self._figures)
+        firsts = np.flatnonzero(np.concatenate([[True], names[1:] != names[:-1]]))
+        runs = list(map(str.strip, names[firsts]))
+        if not all(runs) or len(lines[-1]) >= MAX_LINE_LENGTH or not all(map(_is_within, numbers, limits)):
+            return None
+        self._lines_read += len(lines)
+        ids = np.repeat(self._identify(runs), np.diff(firsts, append=len(rows)))
+        return ids, *(column.astype(np.float64) for column in numbers)
+
+    def _convert_carefully(self, block: str) -> Iterator[tuple[Array, ...]]:
+        """Reads on past the block if that ends within a quoted cell."""
+        lines = list(iter(functools.partial(io.StringIO(block, newline="").readline, MAX_LINE_LENGTH), ""))
+        source = itertools.chain(lines, self._lines)
+        reader = csv.reader(source, delimiter=self._delimiter, skipinitialspace=True, strict=True)
+        while (left := len(lines) - reader.line_num) > 0:
+            self._first_line = self._lines_read + reader.line_num + 1
+            try:
+                self._chunk = list(itertools.islice(reader, min(left, _CHUNK_ROWS)))
+            except csv.Error as error:
+                line = self._lines_read + reader.line_num
+                raise UserError(f"{self._name}, line {line}: {error}. Look for an unclosed quote above it.") from None
+            yield self._convert_chunk()
+        self._lines_read += reader.line_num
+
+    def _identify(self, names: Sequence[str]) -> NDArray[Any]:
+        return np.fromiter(map(self._ids.__getitem__, names), np.int32, len(names))
 
     def _find_header(self) -> tuple[int, str, list[str]]:
         nearest: list[str] = []
@@ -151,14 +203,16 @@ class _Reader:
         if times is None:
             times = self._cell_by_cell(rows, "timestamp", stamps, self._seconds)
         values = []
-        for column, limit in _MAX_VALUE.items():
-            if column not in self._places:
-                values.append(np.full(len(rows), np.nan))
-            elif (converted := _quickly(float, texts := cells[self._places[column]], limit)) is not None:
-                values.append(converted)
-            else:
-                values.append(self._cell_by_cell(rows, column, texts, functools.partial(self._number, column)))
-        return np.fromiter(map(self._ids.__getitem__, names), np.int32, len(rows)), times, *values
+        for column in self._figures:
+            converted = _quickly(float, texts := cells[self._places[column]], _max_value(column))
+            if converted is None:
+                convert = functools.cache(functools.partial(self._number, column))
+                converted = self._cell_by_cell(rows, column, texts, convert)
+            values.append(converted)
+        for column, last_cells in self._texts.items():
+            texts = cells[self._places[column]]
+            last_cells.update(itertools.compress(zip(names, texts, strict=True), texts))
+        return self._identify(names), times, *values
 
     def _cell_by_cell(
         self, rows: list[list[str]], column: str, texts: Sequence[str], convert: Callable[[str], float]
@@ -176,16 +230,18 @@ class _Reader:
         if text.lower() in _ABSENT:
             return math.nan
         grouped = _GROUPED.fullmatch(text)
-        if grouped and column == "memory_bytes":  # Bytes come whole, so here 1,234 is not a fraction.
+        if grouped and not column.endswith(
+            ("_cores", "_seconds")
+        ):  # The rest come whole, so here 1,234 is not a fraction.
             text = text.replace(grouped["mark"], "")
         elif grouped and grouped["mark"] == "," and self._delimiter != ";":
             raise _BadCell("where the comma could mark decimals or thousands. Write numbers like 1.234 or 1234.")
         try:
             value = float(text.replace(",", "."))
         except ValueError:
-            raise _BadCell(f"which is no number. Write plain {column.partition('_')[2]}, with no unit.") from None
-        if not 0 <= value <= _MAX_VALUE[column]:
-            raise _BadCell(f"which is not from 0 to {_MAX_VALUE[column]:.0e}. Correct it, or leave the cell empty.")
+            raise _BadCell(f"which is no number. Write plain {column.rpartition('_')[2]}, with no unit.") from None
+        if not 0 <= value <= _max_value(column):
+            raise _BadCell(f"which is not from 0 to {_max_value(column):.0e}. Correct it, or leave the cell empty.")
         return value
 
     def _error(self, row: list[str], problem: str) -> UserError:
@@ -194,10 +250,10 @@ class _Reader:
         return UserError(f"{self._name}, line {self._first_line + len(earlier) + breaks}: {problem}")
 
 
-def _column_key(title: str) -> str:
+def _column_key(title: str, known: Sequence[str] = COLUMNS) -> str:
     """The same for "CPU (cores)" and "cpuCores" as for "cpu_cores"."""
     letters = re.sub(r"[\W_]", "", title.lower())
-    return next((column for column in COLUMNS if column.replace("_", "") == letters), "")
+    return next((column for column in known if column.replace("_", "") == letters), "")
 
 
 def _quickly(convert: Callable[[str], float], texts: Sequence[str], limit: float) -> Array | None:
@@ -205,7 +261,16 @@ def _quickly(convert: Callable[[str], float], texts: Sequence[str], limit: float
         values = np.fromiter(map(convert, texts), np.float64, len(texts))
     except (ValueError, OverflowError):
         return None
-    return None if ((values < 0) | (values > limit)).any() else values
+    return values if _is_within(values, limit) else None
+
+
+def _max_value(column: str) -> float:
+    """A limit that is not set is infinite."""
+    return math.inf if "_limit_" in column else 1e6 if column.endswith("_cores") else 2.0**63
+
+
+def _is_within(values: Array, limit: float) -> bool:
+    return not ((values < 0) | (values > limit)).any()
 
 
 def _seconds(text: str) -> float:
@@ -258,12 +323,20 @@ def _not_a_time(why: str = "") -> _BadCell:
     return _BadCell(f"{why or 'which is no time'}. Write Unix seconds, or a time like 2026-01-31T14:05:00Z.")
 
 
-def _split(names: list[str], ids: Array, times: Array, cpu: Array, memory: Array) -> list[Usage]:
-    order = np.lexsort((times, ids))
-    ids, times = ids[order], times[order]
-    firsts = np.flatnonzero(np.concatenate([[True], (ids[1:] != ids[:-1]) | (times[1:] != times[:-1])]))
-    columns = times[firsts], np.fmax.reduceat(cpu[order], firsts), np.fmax.reduceat(memory[order], firsts)
-    edges = itertools.pairwise(np.searchsorted(ids[firsts], np.arange(len(names) + 1)))
-    return [
-        Usage(name, *(column[start:end] for column in columns)) for name, (start, end) in zip(names, edges, strict=True)
-    ]
+def _put_in_order(columns: list[Array]) -> None:
+    """By the first column, of ids, and the second, of times. One column is copied at a time, and only if need be."""
+
+    def is_later() -> NDArray[np.bool_]:
+        ids, times = columns[:2]
+        return np.concatenate([[True], (ids[1:] > ids[:-1]) | ((ids[1:] == ids[:-1]) & (times[1:] > times[:-1]))])
+
+    if is_later().all():
+        return
+    order = np.lexsort((columns[1], columns[0]))
+    for place in range(len(columns)):
+        columns[place] = columns[place][order]
+    del order
+    if not (is_first := is_later()).all():
+        firsts = np.flatnonzero(is_first)
+        for place in range(len(columns)):
+            columns[place] = np.fmax.reduceat(columns[place], firsts)

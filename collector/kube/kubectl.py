@@ -73,6 +73,26 @@ class Kubectl:
             raise UserError(f"Those pods are on {', '.join(nodes)}, and an agent knows one node. Ask for each apart.")
         return found[names[0]]["metadata"]["namespace"], nodes[0]
 
+    def check_reachable(self) -> None:
+        """Fails in seconds where a proxy would wait for minutes."""
+        self._run(
+            self.command(None, "get", "--raw=/version", "--request-timeout=5s"),
+            f"The cluster {self.context or 'of the kubeconfig'} does not answer. Check with: kubectl version",
+        )
+
+    def nodes_with_agents(self, namespace: str) -> list[str]:
+        """Whether the agent is running or not."""
+        checked_name(namespace, "namespace")
+        output = "--output=jsonpath={.items[*].spec.nodeName}"
+        answer = self._run(
+            self.command(namespace, "get", "pods", f"--selector={AGENT_LABELS}", output),
+            "Cannot look for the agents. That takes a working kubeconfig and the right to list pods in their "
+            f"namespace. {_ROLE.format(namespace)}",
+        )
+        if not answer.strip():
+            raise UserError(f"The namespace {namespace} has no agents. Give the chart's with --agent-namespace.")
+        return sorted(set(answer.split()))
+
     def agent_on(self, node: str, namespace: str) -> AgentPod:
         """Looks in one namespace only: whoever may create pods in another could give them an agent's labels."""
         on_node = f"--field-selector=spec.nodeName={checked_name(node, 'node')}"

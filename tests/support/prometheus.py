@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import shutil
 import subprocess
 import tempfile
 import urllib.error
@@ -34,8 +35,18 @@ class Prometheus:
         return value
 
 
+def backfill(folder, lines):
+    """Turns OpenMetrics samples into blocks, and gives their folder."""
+    with Path(folder, "samples").open("w") as file:
+        file.writelines(lines)
+        file.write("# EOF\n")
+    command = ["promtool", "tsdb", "create-blocks-from", "--max-block-duration=486h", "openmetrics", "samples", "data"]
+    subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+    return Path(folder, "data")
+
+
 @contextlib.contextmanager
-def run_prometheus(*targets, interval="1s", **config):
+def run_prometheus(*targets, interval="1s", blocks=None, flags=(), **config):
     """Scrapes these addresses as the job `cgpulse`. Other arguments are top-level keys of its configuration."""
     job = {"job_name": "cgpulse", "static_configs": [{"targets": list(targets)}]}
     config = {
@@ -45,9 +56,12 @@ def run_prometheus(*targets, interval="1s", **config):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "prometheus.yml").write_text(json.dumps(config))
         log_file = Path(folder, "log")
-        flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", "--web.listen-address=127.0.0.1:0"]
+        flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", "--web.listen-address=127.0.0.1:0", *flags]
+        if blocks:
+            shutil.copytree(blocks, Path(folder, "data"))
         with log_file.open("wb") as log, subprocess.Popen(["prometheus", *flags], cwd=folder, stderr=log) as process:
             try:
+                eventually(lambda: "Server is ready" in log_file.read_text())
                 yield Prometheus(eventually(lambda: re.search(r'Listening on" address=(\S+)', log_file.read_text()))[1])
             finally:
                 process.kill()

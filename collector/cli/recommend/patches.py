@@ -1,0 +1,91 @@
+"""The advice as partial manifests, for server-side apply or for Kustomize."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+import yaml
+
+from collector.cli.recommend.advice import Advice
+from collector.cli.recommend.inventory import API_VERSIONS, Key
+from collector.cli.text import counted, for_terminal
+from collector.policy.pods import Container, Pod, Workload
+from collector.policy.resize import Change, changed, format_amount, qos_class, resize_patch
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes every value. Python would leave a name such as y or 1e3 bare, which kubectl reads as no string."""
+
+    def represent_mapping(self, *arguments: object) -> yaml.MappingNode:
+        node = super().represent_mapping(*arguments)  # type: ignore[arg-type]
+        for _, value in node.value:
+            if isinstance(value, yaml.ScalarNode):
+                value.style = '"'
+        return node
+
+
+def as_patches(advice: Sequence[Advice], notify: Callable[[str], None]) -> str:
+    workloads: dict[Key, list[Advice]] = defaultdict(list)
+    for each in advice:
+        if any(_changes(each)):
+            workloads[each.subject[:3]].append(each)
+    if others := ["/".join(filter(None, key)) for key in workloads if key[1] not in API_VERSIONS]:
+        kinds = ", ".join(API_VERSIONS)
+        notify(f"No patch for {', '.join(others[:5])}{' and more' if others[5:] else ''}: patches are for {kinds}.")
+    if short := sum(not each.has_answer for each in advice):
+        notify(f"No patch for {counted(short, 'container')} with not enough data.")
+    documents = [_document(key, containers) for key, containers in workloads.items() if key[1] in API_VERSIONS]
+    if not documents:
+        return "# Nothing to change.\n"
+    # A manager that applies again gives up, and so deletes, each field that it no longer names.
+    manager = f"cgpulse-{hashlib.sha256(''.join(documents).encode()).hexdigest()[:8]}"
+    head = (
+        "# Requests from cgpulse recommend. Applying them replaces each workload's pods.\n"
+        f"#   kubectl apply --server-side --force-conflicts --field-manager={manager} -f FILE\n"
+    )
+    return head + "---\n".join(documents)
+
+
+def _changes(advice: Advice) -> Iterator[Change]:
+    """A limit is never lowered, and is raised only as far as the request."""
+    for resource, sizing in advice.sizings.items():
+        request = sizing.recommended
+        in_template = advice.template and next(
+            (each.requests[resource] for each in advice.template.containers if each.name == advice.subject.container),
+            None,
+        )
+        if request is not None and not sizing.held and request != (in_template or sizing.current):
+            limit = request if sizing.limit and sizing.limit < request else None
+            yield Change(advice.subject.container, resource, request, limit)
+
+
+def _document(key: Key, containers: Sequence[Advice]) -> str:
+    namespace, kind, name = key
+    changes = [change for each in containers for change in _changes(each)]
+    assumed = tuple(Container(each.subject.container, each.role or "app") for each in containers)
+    pod = containers[0].template or Pod("", namespace, name, Workload(kind, name), {}, assumed)
+    spec: object = {"template": {"spec": resize_patch(pod, changes)["spec"]}}
+    manifest = {
+        "apiVersion": API_VERSIONS[kind],
+        "kind": kind,
+        "metadata": {"name": name, "namespace": namespace},
+        "spec": {"jobTemplate": {"spec": spec}} if kind == "CronJob" else spec,
+    }
+    comments = "".join(f"# {for_terminal(line)}\n" for line in _comments(containers, changes))
+    return comments + yaml.dump(manifest, Dumper=_Dumper, sort_keys=False, width=1000)
+
+
+def _comments(containers: Sequence[Advice], changes: Sequence[Change]) -> Iterator[str]:
+    for each in containers:
+        for change in _changes(each):
+            was, limit = (
+                "-" if amount is None else format_amount(change.resource, amount)
+                for amount in (each.sizings[change.resource].current, each.sizings[change.resource].limit)
+            )
+            now = format_amount(change.resource, change.request or 0)
+            raised = f", and its limit {limit} -> {now}" if change.limit else ""
+            yield f"{change.container}: {change.resource} {was} -> {now}{raised} ({each.confidence} confidence)"
+    if not (pod := containers[0].template):
+        yield "Not checked against the cluster, which will refuse it if the kind, a sidecar or a limit is otherwise."
+    elif qos_class(pod.containers) == "Guaranteed" != qos_class(changed(each, changes) for each in pod.containers):
+        yield "Its pods will be Burstable. To keep them Guaranteed, set each limit to its request."
