@@ -5,12 +5,14 @@ import json
 import os
 import re
 import signal
+import ssl
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from tests.support.agent import CGPULSE, Agent, eventually
+from tests.support.access import get
+from tests.support.agent import CGPULSE, Agent, Scrape, eventually
 from tests.support.cluster import kubectl, temporary_namespace
 from tests.support.helm import PROJECT
 
@@ -104,3 +106,41 @@ def lab_controller(*arguments, webhooks=None, **options):
             controller.register(feature, controller.replica, rule)
         eventually(lambda: controller.replica.is_leader)
         yield controller
+
+
+class ControllerRelease:
+    """The controller that the chart has installed in this namespace."""
+
+    _SELECTOR = "--selector=app.kubernetes.io/component=controller"
+
+    def __init__(self, namespace):
+        self.namespace = namespace
+
+    def wait_until_ready(self):
+        """Until it has a leader and its webhooks are registered."""
+        self.namespace.kubectl("rollout", "status", f"deployment/{NAME}", "--timeout=120s")
+        eventually(self.leader, 60, 0.3)
+        eventually(lambda: all("caBundle" in each["webhooks"][0]["clientConfig"] for each in self.configurations()))
+
+    def configurations(self):
+        own = f"--selector=cgpulse.io/namespace={self.namespace.name}"
+        return json.loads(kubectl("get", "mutatingwebhookconfigurations", own, "-ojson"))["items"]
+
+    def pods(self):
+        return json.loads(self.namespace.kubectl("get", "pods", self._SELECTOR, "-ojson"))["items"]
+
+    def leader(self):
+        """Its pod, or None."""
+        name = self.namespace.get(f"lease/{NAME}")["spec"]["holderIdentity"].partition("_")[0]
+        return next((each for each in self.pods() if each["metadata"]["name"] == name), None)
+
+    def get(self, path, token=None, pod=None):
+        address = f"{(pod or self.leader())['status']['podIP']}:9812"
+        return get(address, path, token, ssl._create_unverified_context())
+
+    def scrape(self, pod=None):
+        """The leader's metrics, unless another pod is given."""
+        return Scrape(self.get("/metrics", self.namespace.kubectl("create", "token", "default").strip(), pod).text)
+
+    def logs(self):
+        return self.namespace.kubectl("logs", self._SELECTOR, "--tail=-1", "--prefix")

@@ -28,7 +28,7 @@ class Release:
                 for status in each["status"].get("containerStatuses", ()):
                     if status["restartCount"]:
                         pytest.fail(f"The agent crashed: {status['lastState']}")
-                if each["metadata"]["labels"]["pod-template-generation"] == generation:
+                if each["metadata"]["labels"].get("pod-template-generation") == generation:
                     assert any(status["ready"] for status in each["status"].get("containerStatuses", ())), each[
                         "status"
                     ]

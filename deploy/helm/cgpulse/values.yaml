@@ -20,6 +20,38 @@ colocation:
   # cgroupfs needs the cgroups mounted writable. cri sets limits through the container runtime.
   writer: cgroupfs
 
+# The next three each have a mode: disabled, dry-run or active. Any of them brings the controller.
+# Any key of the controller's section of the same name may be added.
+
+# Keeps a labelled group of pods within a slice of each node.
+sharing:
+  mode: disabled
+
+# Recommends requests for EffectiveVerticalPodAutoscalers, and applies them in place.
+rightsizing:
+  mode: disabled
+
+# Amplifies nodes' allocatable, and normalizes their CPUs.
+amplification:
+  mode: disabled
+
+controller:
+  replicas: 2
+  # Any of lease_duration, certificate_lifetime, write_rate and log_level.
+  settings: {}
+  # For an API server that cannot reach pods' addresses. The controller then takes the ports 9812 and 9813 of its nodes.
+  hostNetwork: false
+  resources:
+    requests:
+      cpu: 100m
+      memory: 192Mi
+    limits:
+      memory: 1Gi
+  nodeSelector: {}
+  affinity: {}
+  tolerations: []
+  priorityClassName: system-cluster-critical
+
 # The TimeSeriesPrediction CRD. Turn it on in one release at most, and not beside crane's. It outlives the release.
 predictionCrd:
   enabled: false

@@ -63,17 +63,7 @@ imagePullSecrets:
   {{- /* /var/run is an absolute link, which would lead back into the container. */}}
   {{- $_ := set $own "cri_socket" (print "/proc/1/root" (regexReplaceAll "^/var/run/" . "/run/")) }}
 {{- end }}
-{{- if .Values.access.tokenSecret }}
-  {{- $_ := set $own "token_file" "/etc/cgpulse/token/token" }}
-{{- else }}
-  {{- $_ := set $own "kubernetes_auth" true }}
-{{- end }}
-{{- if .Values.tls.secret }}
-  {{- $_ := set $own "tls_cert_file" "/etc/cgpulse/tls/tls.crt" }}
-  {{- $_ := set $own "tls_key_file" "/etc/cgpulse/tls/tls.key" }}
-{{- else }}
-  {{- $_ := set $own "tls_self_signed" true }}
-{{- end }}
+{{- $_ := merge $own (include "cgpulse.accessConfig" . | fromYaml) }}
 {{- if ne .Values.colocation.mode "disabled" }}
   {{- if not (and (include "cgpulse.readsHost" .) (include "cgpulse.watchesPods" .)) }}
     {{- fail "colocation.mode needs the node's cgroups and pods. Leave out settings.source: cadvisor and settings.watch_pods: false." }}

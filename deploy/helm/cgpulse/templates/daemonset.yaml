@@ -107,12 +107,7 @@ spec:
             {{- else if $readsHost }}
             - {name: cgroup, mountPath: /host/cgroup, readOnly: true, recursiveReadOnly: IfPossible}
             {{- end }}
-            {{- if .Values.access.tokenSecret }}
-            - {name: token, mountPath: /etc/cgpulse/token, readOnly: true}
-            {{- end }}
-            {{- if .Values.tls.secret }}
-            - {name: tls, mountPath: /etc/cgpulse/tls, readOnly: true}
-            {{- end }}
+            {{- with include "cgpulse.accessMounts" . | trim }}{{ nindent 12 . }}{{ end }}
       volumes:
         - name: config
           configMap: {name: {{ include "cgpulse.name" . }}}
@@ -124,11 +119,4 @@ spec:
         {{- else }}
           emptyDir: {}
         {{- end }}
-        {{- with .Values.access.tokenSecret }}
-        - name: token
-          secret: {secretName: {{ quote . }}, items: [{key: token, path: token}]}
-        {{- end }}
-        {{- with .Values.tls.secret }}
-        - name: tls
-          secret: {secretName: {{ quote . }}}
-        {{- end }}
+        {{- with include "cgpulse.accessVolumes" . | trim }}{{ nindent 8 . }}{{ end }}

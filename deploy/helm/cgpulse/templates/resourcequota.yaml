@@ -1,4 +1,8 @@
-{{- if and (hasPrefix "system-" .Values.priorityClassName) (ne .Release.Namespace "kube-system") -}}
+{{- $classes := list }}
+{{- range list .Values.priorityClassName (ternary "" .Values.controller.priorityClassName (empty (include "cgpulse.features" .))) | uniq }}
+  {{- if hasPrefix "system-" . }}{{ $classes = append $classes . }}{{ end }}
+{{- end }}
+{{- if and $classes (ne .Release.Namespace "kube-system") -}}
 # Some clusters admit this priority class outside kube-system only where a quota covers it.
 apiVersion: v1
 kind: ResourceQuota
@@ -9,5 +13,5 @@ spec:
     pods: 100k
   scopeSelector:
     matchExpressions:
-      - {scopeName: PriorityClass, operator: In, values: [{{ .Values.priorityClassName | quote }}]}
+      - {scopeName: PriorityClass, operator: In, values: {{ toJson $classes }}}
 {{- end }}

@@ -13,24 +13,7 @@ spec:
     matchLabels:
       {{- include "cgpulse.selector" . | nindent 6 }}
   endpoints:
-    - port: https
-      scheme: https
-      interval: {{ $monitor.interval }}
-      honorLabels: true
-      {{- if .Values.access.tokenSecret }}
-      authorization:
-        credentials: {name: {{ .Values.access.tokenSecret | quote }}, key: token}
-      {{- else }}
-      bearerTokenFile: /var/run/secrets/kubernetes.io/serviceaccount/token
-      {{- end }}
-      tlsConfig:
-        {{- if $monitor.serverName }}
-        serverName: {{ $monitor.serverName | quote }}
-        ca:
-          secret: {name: {{ required "serviceMonitor.serverName needs tls.secret, whose ca.crt it is checked against." .Values.tls.secret | quote }}, key: ca.crt}
-        {{- else }}
-        insecureSkipVerify: true
-        {{- end }}
+    {{- include "cgpulse.scrapeEndpoint" . | nindent 4 }}
       relabelings:
         # The agent's own pod must not lend its names to series that have none, such as the node's.
         - {action: labeldrop, regex: namespace|pod|container|service|endpoint}

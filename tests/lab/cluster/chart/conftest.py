@@ -1,18 +1,7 @@
-import subprocess
-
 import pytest
 
 from tests.support.cluster import container, pod, temporary_namespace
-from tests.support.helm import PROJECT
 from tests.support.release import temporary_release
-
-
-@pytest.fixture(scope="package")
-def image():
-    name = subprocess.check_output([PROJECT / "tests/lab/bin/build-image", "--name"], text=True).strip()
-    loaded = subprocess.check_output(["ctr", "-n", "k8s.io", "images", "ls", "-q"], text=True).split()
-    assert name in loaded, "The cluster has no image of these sources. Run tests/lab/bin/build-image."
-    return name
 
 
 @pytest.fixture(scope="package")

@@ -1,0 +1,95 @@
+{{- /* What the controller needs for any feature. Each feature's own rights are in controller-FEATURE.yaml. */}}
+{{- with $features := include "cgpulse.features" . | splitList " " | compact }}
+{{- $name := include "cgpulse.controllerName" $ }}
+{{- $role := print (include "cgpulse.clusterName" $) ":controller" }}
+{{- $policy := print "own-webhooks." $name "." $.Release.Namespace }}
+{{- $labels := include "cgpulse.controllerLabels" $ | fromYaml | toJson }}
+{{- $webhooks := list }}
+{{- $writes := false }}
+{{- range $features }}
+  {{- $webhooks = append $webhooks (include "cgpulse.webhookName" (dict "root" $ "switch" .)) }}
+  {{- $writes = or $writes (eq (get $.Values .).mode "active") }}
+{{- end -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "cgpulse.controllerMetadata" $ | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "cgpulse.controllerMetadata" $ | nindent 2 }}
+rules:
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ $name }}], verbs: [get, list, watch, patch]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $name }}], verbs: [get, update]}
+  # RBAC cannot limit a creation by name.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "cgpulse.controllerMetadata" $ | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
+{{ include "cgpulse.controllerSubjects" $ }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $role }}
+  labels: {{ $labels }}
+rules:
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: {{ toJson $webhooks }}
+    verbs: [get, list, watch, patch]
+  {{- if not $.Values.access.tokenSecret }}
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+  - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+  {{- end }}
+  {{- if $writes }}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $role }}
+  labels: {{ $labels }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ quote $role }}}
+{{ include "cgpulse.controllerSubjects" $ }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: {{ $policy }}
+  labels: {{ $labels }}
+spec: {policyName: {{ $policy }}, validationActions: [Deny]}
+---
+# Whoever may patch a webhook could otherwise point it at every Secret of the cluster.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ $policy }}
+  labels: {{ $labels }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [admissionregistration.k8s.io], apiVersions: [v1], operations: [UPDATE], resources: [mutatingwebhookconfigurations]}
+  matchConditions:
+    - name: by-the-controller
+      expression: request.userInfo.username == 'system:serviceaccount:{{ $.Release.Namespace }}:{{ $name }}'
+  validations:
+    - expression: >-
+        object.metadata.?labels == oldObject.metadata.?labels &&
+        object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
+        size(object.webhooks) == size(oldObject.webhooks) &&
+        object.webhooks.all(new, oldObject.webhooks.exists(old,
+        {{- range list "rules" "namespaceSelector" "objectSelector" "matchConditions" "matchPolicy" "failurePolicy" "timeoutSeconds" "sideEffects" "reinvocationPolicy" "admissionReviewVersions" "clientConfig.?url" "clientConfig.?service.?namespace" "clientConfig.?service.?name" "clientConfig.?service.?port" }}
+        new.?{{ . }} == old.?{{ . }} &&
+        {{- end }}
+        new.name == old.name))
+      reason: Forbidden
+      message: The controller may change only the caBundle and the path of its webhooks.
+{{- end }}

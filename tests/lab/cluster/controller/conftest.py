@@ -1,0 +1,35 @@
+"""One release with the controller's three switches active, for every test here. Each leaves it as it found it."""
+
+import importlib.util
+
+import pytest
+
+from collector.controller.feature import FEATURES
+from tests.support.controller import ControllerRelease
+from tests.support.release import temporary_release
+
+SHARING = {
+    "mode": "active",
+}
+
+RIGHTSIZING = {
+    "mode": "active",
+}
+
+AMPLIFICATION = {
+    "mode": "active",
+}
+
+
+@pytest.fixture(scope="package")
+def release(image, tmp_path_factory):
+    switches = {"sharing": SHARING, "rightsizing": RIGHTSIZING, "amplification": AMPLIFICATION}
+    with temporary_release(image, tmp_path_factory.mktemp("state")) as made:
+        made.values |= {name: each for name, each in switches.items() if importlib.util.find_spec(FEATURES[name])}
+        made.values["controller"] = {"settings": {"lease_duration": "6s"}, "resources": {"requests": {"cpu": "10m"}}}
+        made.apply()
+        made.ready_pod()
+        made.controller = ControllerRelease(made.namespace)
+        made.controller.wait_until_ready()
+        yield made
+        print(made.controller.logs())
