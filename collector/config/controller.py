@@ -1,6 +1,5 @@
 """The controller's settings."""
 
-import re
 from typing import Annotated
 
 from collector.config.amplification import Amplification
@@ -8,17 +7,7 @@ from collector.config.colocation import Borrowers
 from collector.config.common import CommonSettings
 from collector.config.rightsizing import Rightsizing
 from collector.config.sharing import Sharing
-from collector.config.syntax import ADDRESS, About, Address, Syntax, count_between, duration_between
-from collector.errors import BadValue
-
-
-def _parse_label(text: str) -> str:
-    if not re.fullmatch("[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", text):
-        raise BadValue(f"{text!r} is not a Kubernetes name. Use up to 63 lower-case letters, digits and hyphens.")
-    return text
-
-
-_NAME = Syntax("NAME", _parse_label)
+from collector.config.syntax import ADDRESS, KUBERNETES_NAME, About, Address, count_between, duration_between
 
 
 class ControllerSettings(CommonSettings, frozen=True, kw_only=True):
@@ -28,8 +17,10 @@ class ControllerSettings(CommonSettings, frozen=True, kw_only=True):
         "127.0.0.1", 9812
     )
     webhook: Annotated[Address, About(ADDRESS, "Where to serve the admission webhooks.")] = Address("127.0.0.1", 9813)
-    namespace: Annotated[str, About(_NAME, "The namespace of the controller's Lease, Secret and Service.")] = "cgpulse"
-    name: Annotated[str, About(_NAME, "Their name.")] = "cgpulse-controller"
+    namespace: Annotated[
+        str, About(KUBERNETES_NAME, "The namespace of the controller's Lease, Secret and Service.")
+    ] = "cgpulse"
+    name: Annotated[str, About(KUBERNETES_NAME, "Their name.")] = "cgpulse-controller"
     lease_duration: Annotated[
         float, About(duration_between("2s", "5m"), "How long after a leader falls silent another takes over.")
     ] = 15.0

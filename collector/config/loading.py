@@ -1,7 +1,7 @@
 """Reads settings from flags, variables and the file."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, get_type_hints
 
@@ -76,8 +76,12 @@ def _from_file(path: Path) -> Iterator[_Given]:
 def _from_mapping(mapping: Mapping[str, Any], section: str, path: Path) -> Iterator[_Given]:
     known = {setting.name: setting for setting in _KNOWN.values() if setting.section == section}
     sections = () if section else _SECTIONS
-    for name, value in mapping.items():
-        place = f"{section}.{name}" if section else name
+    seen = set()
+    for written, value in _flattened(mapping, known) if section else mapping.items():
+        name, place = (written.replace(".", "_"), f"{section}.{written}") if section else (written, written)
+        if name in seen:
+            raise UserError(f"{path} sets {place} a second time, in another spelling. Remove one of the two.")
+        seen.add(name)
         if name in sections:
             if value and not isinstance(value, dict):
                 raise UserError(f"Bad value for {name} in {path}: it is a section. Indent `mode: ...` below it.")
@@ -91,6 +95,16 @@ def _from_mapping(mapping: Mapping[str, Any], section: str, path: Path) -> Itera
             raise UserError(f"Bad value for {place} in {path}: write it as plain text, in quotes if it has brackets.")
         if value:
             yield _Given(known[name].key, value, f"{place} in {path}")
+
+
+def _flattened(mapping: Mapping[str, Any], known: Collection[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Within a section, `a: {b: 1}` and `a.b: 1` both stand for `a_b: 1`. Helm's --set writes the first."""
+    for key, value in mapping.items():
+        stem = f"{prefix}{key}_".replace(".", "_")
+        if isinstance(value, dict) and any(name.startswith(stem) for name in known):
+            yield from _flattened(value, known, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
 
 
 def _joined(value: Any) -> Any:

@@ -103,6 +103,12 @@ def _parse_object_name(text: str) -> str:
     return text
 
 
+def _parse_kubernetes_name(text: str) -> str:
+    if not re.fullmatch("[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", text):
+        raise BadValue(f"{text!r} is not a Kubernetes name. Use up to 63 lower-case letters, digits and hyphens.")
+    return text
+
+
 def _parse_mode(text: str) -> str:
     if text.lower() in (*_TRUE, *_FALSE):  # Helm turns a bare `on` or `off` into one of these.
         raise BadValue(f"{text!r} is not a mode. Write disabled, dry-run or active.")
@@ -167,6 +173,7 @@ Mode = Literal["disabled", "dry-run", "active"]
 MODE = Syntax("|".join(get_args(Mode)), _parse_mode)
 PERCENT = Syntax("PERCENT", _parse_percent, lambda share: f"{float(share * 100):g}%")
 OBJECT = Syntax("NAMESPACE/NAME", _parse_object_name)
+KUBERNETES_NAME = Syntax("NAME", _parse_kubernetes_name)
 WAIT = duration_between("0s", "1h")
 
 

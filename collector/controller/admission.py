@@ -89,7 +89,7 @@ class Admissions:
         webhook = frame.webhooks.get(request.kind.kind)
         if not webhook or not bytes(request.object).startswith(b"{"):
             return "nonsense", b""
-        if not all(mirror.is_synced for mirror in webhook.needs):
+        if not all(mirror.is_synced or (webhook.accepts_stale and mirror.heard_at) for mirror in webhook.needs):
             return "unsynced", b""
         is_dry_run = bool(request.dry_run) or frame.actuator.is_dry_run
         try:

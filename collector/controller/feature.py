@@ -66,6 +66,7 @@ Loop = Callable[[], Awaitable[None]]
 class Webhook(NamedTuple):
     handler: Handler
     needs: Sequence[Mirror[Any]]
+    accepts_stale: bool
 
 
 @dataclass
@@ -89,10 +90,13 @@ class Frame:
         """For what a webhook needs. Its writes fail unless this replica leads."""
         self.replica_loops.append(loop)
 
-    def on_admission(self, kind: str, handler: Handler, needs: Sequence[Mirror[Any]] = ()) -> None:
+    def on_admission(
+        self, kind: str, handler: Handler, needs: Sequence[Mirror[Any]] = (), *, accepts_stale: bool = False
+    ) -> None:
         """The handler runs on every replica, and returns the changed object or None. It cannot deny.
 
         The object passes unchanged if the handler raises, if a mirror that it needs is out of sync, and in a dry run.
+        With `accepts_stale`, it is enough that the mirror was listed once.
         The chart registers it, in a MutatingWebhookConfiguration named FEATURE.NAME.NAMESPACE.
         """
-        self.webhooks[kind] = Webhook(handler, needs)
+        self.webhooks[kind] = Webhook(handler, needs, accepts_stale)

@@ -22,15 +22,18 @@ from tests.support.fake_cluster import controlling, patched, review
 from tests.support.labeller import FEATURES
 
 WEB = Ref("v1", "Pod", "shop", "web", "uid-web")
+GROUP = {"sharing_namespace": "unused", "sharing_labels": "a=b"}
 ASKING = api_pod("new", labels={"stamp": "me"})
 
 
 def labelling(api, mode="active", **options):
-    return controlling(api, features=FEATURES, sharing_mode=mode, **options)
+    return controlling(api, features=FEATURES, sharing_mode=mode, **GROUP, **options)
 
 
 async def test_a_feature_that_is_off_is_not_imported(api):
-    async with controlling(api, features=FEATURES | {"amplification": "absent"}, sharing_mode="active") as controller:
+    async with controlling(
+        api, features=FEATURES | {"amplification": "absent"}, sharing_mode="active", **GROUP
+    ) as controller:
         assert list(controller.frames) == ["sharing"]
     with pytest.RaisesGroup(pytest.RaisesExc(UserError, match="--sharing-mode")):
         async with controlling(api):

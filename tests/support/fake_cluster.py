@@ -78,6 +78,7 @@ class FakeCluster(FakeApi):
         super().__init__(folder)
         self.objects = collections.defaultdict(dict, self.objects)
         self.write_refusal = lambda write: None
+        self.git_version = "v1.34.3"
 
     def put(self, kind, item, **options):
         metadata = item["metadata"] | {"resourceVersion": str(self.version + 1)}
@@ -103,6 +104,8 @@ class FakeCluster(FakeApi):
         )
 
     async def _handle(self, request):
+        if request.path == "/version":
+            return web.json_response({"gitVersion": self.git_version})
         namespace, kind, name, subresource = _PATH.fullmatch(request.path).groups()
         query = dict(request.query)
         if request.method == "GET":

@@ -41,4 +41,4 @@ def set_up(frame):
 
 if __name__ == "__main__":
     feature.FEATURES["sharing"] = __name__
-    main(["controller", "--sharing-mode=active", *sys.argv[1:]])
+    main(["controller", "--sharing-mode=active", "--sharing-namespace=unused", "--sharing-labels=a=b", *sys.argv[1:]])

@@ -1,0 +1,23 @@
+"""What the cluster's version lets a resize do."""
+
+import asyncio
+import logging
+
+import httpx2
+
+from collector.kube.api import API_ERRORS
+from collector.policy.resize import Support
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 5.0
+
+
+async def resize_support(client: httpx2.AsyncClient) -> Support:
+    """Waits until the API server says. Ask again now and then, since a cluster is upgraded under the controller."""
+    while True:
+        try:
+            return Support.of((await client.get("version")).raise_for_status().json()["gitVersion"])
+        except (*API_ERRORS, ValueError, KeyError) as error:
+            log.warning("Cannot read the API server's version, which resizing depends on: %r", error)
+        await asyncio.sleep(RETRY_SECONDS)
