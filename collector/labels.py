@@ -1,7 +1,7 @@
-"""Kubernetes label selectors, as kubectl takes them."""
+"""Kubernetes label selectors, as kubectl takes them and as objects hold them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from collector.errors import UserError
@@ -44,3 +44,32 @@ def parse_label_selector(text: str) -> tuple[Requirement, ...]:
         requirements.append(Requirement(match["lacks"] or match["key"], values, is_negated))
         position = match.end()
     return tuple(requirements)
+
+
+def read_label_selector(selector: object) -> tuple[Requirement, ...]:
+    """From the API's LabelSelector. An unknown key is refused, since a misspelt selector would match everything."""
+    if not isinstance(selector, Mapping) or selector.keys() - {"matchLabels", "matchExpressions"}:
+        raise UserError("A label selector has matchLabels, matchExpressions or both. Remove anything else.")
+    labels, expressions = selector.get("matchLabels") or {}, selector.get("matchExpressions") or []
+    if not isinstance(labels, Mapping) or not isinstance(expressions, list):
+        raise UserError("Write matchLabels as a mapping, and matchExpressions as a list.")
+    pairs = ({"key": key, "operator": "In", "values": [value]} for key, value in labels.items())
+    return tuple(_read_expression(each) for each in (*pairs, *expressions))
+
+
+def _read_expression(expression: object) -> Requirement:
+    fields = expression if isinstance(expression, Mapping) else {}
+    key, operator, values = fields.get("key"), fields.get("operator"), fields.get("values") or []
+    if not isinstance(key, str) or not re.fullmatch(f"{_WORD}{{1,317}}", key):
+        raise UserError(f"{str(key)[:40]!r} is not a label's key. Write one like example.com/pool.")
+    if operator in ("Exists", "DoesNotExist") and not values:
+        return Requirement(key, None, operator == "DoesNotExist")
+    if operator not in ("In", "NotIn") or not values or not isinstance(values, list):
+        raise UserError(f"For {key}, write In or NotIn with a list of values, or Exists or DoesNotExist with none.")
+    if not all(isinstance(value, str) and re.fullmatch("[A-Za-z0-9._-]{0,63}", value) for value in values):
+        raise UserError(f"A value for {key} is not one that a label can have. Write each as text, in quotes.")
+    return Requirement(key, frozenset(values), operator == "NotIn")
+
+
+def selects(selector: Iterable[Requirement], labels: Mapping[str, str]) -> bool:
+    return all(requirement.matches(labels) for requirement in selector)

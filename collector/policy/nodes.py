@@ -12,6 +12,7 @@ from collector.policy.resources import DEFAULT_PROFILE, RESOURCES, UNSTATED, Pro
 LENDING_ANNOTATION = "cgpulse.io/lending"  # While it is "stopped", nothing new is lent.
 RAW_ALLOCATABLE_ANNOTATION = "node.koordinator.sh/raw-allocatable"
 NORMALIZATION_ANNOTATION = "node.koordinator.sh/cpu-normalization-ratio"
+MAX_NORMALIZATION = 5
 RESERVE_ANNOTATIONS = {resource: f"reserve.node.gocrane.io/{resource}" for resource in RESOURCES}
 _KEPT_PREFIXES = ("node.koordinator.sh/", "reserve.node.gocrane.io/", "cgpulse.io/", "bitflow-resource-limit")
 
@@ -32,7 +33,7 @@ class Node:
     def normalization(self) -> Fraction:
         """How many standard CPUs one of this node's is worth: 1, unless an annotation says from 1 to 5."""
         ratio = parse_decimal(self.annotations.get(NORMALIZATION_ANNOTATION, ""))
-        return ratio if ratio is not None and 1 <= ratio <= 5 else Fraction(1)
+        return ratio if ratio is not None and 1 <= ratio <= MAX_NORMALIZATION else Fraction(1)
 
     @classmethod
     def from_api(cls, node: Json, profile: Profile = DEFAULT_PROFILE, annotations: tuple[str, ...] = ()) -> "Node":
@@ -57,13 +58,18 @@ class Node:
         )
 
 
+def parse_record(annotation: str) -> Stated | None:
+    """An annotation such as {"cpu":"8","memory":"32Gi"}, or None if it is not one."""
+    try:
+        quantities = json.loads(annotation)
+        record = Stated.from_api(quantities)
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        return None
+    is_sound = isinstance(quantities, dict) and all((record[resource] or 0) >= 0 for resource in RESOURCES)
+    return record if is_sound else None
+
+
 def _raw_allocatable(annotation: str | None, allocatable: Stated) -> Stated:
     if annotation is None:
         return allocatable
-    try:
-        quantities = json.loads(annotation)
-        raw = Stated.from_api(quantities)
-    except (ValueError, TypeError, AttributeError, RecursionError):
-        return UNSTATED
-    is_sound = isinstance(quantities, dict) and all((raw[resource] or 0) >= 0 for resource in RESOURCES)
-    return raw.otherwise(allocatable) if is_sound else UNSTATED
+    return raw.otherwise(allocatable) if (raw := parse_record(annotation)) else UNSTATED
