@@ -7,7 +7,7 @@ import gc
 import logging
 import os
 import signal
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, NamedTuple
 
 from collector.config import Address, Settings
@@ -70,13 +70,48 @@ async def running(settings: Settings) -> AsyncIterator[Agent]:
     roster = Roster(cluster, node.cpuset_size if isinstance(node, Node) else lambda container: 0)
     archive = Archive(settings.state_dir / "history", settings.history_size, session.problems)
     session.targets.stored_namespaces.append(lambda: archive.namespaces)
-    loops: list[Coroutine[Any, Any, None]] = [events.run(), cluster.run()]
-    colocation = None
-    if settings.colocation.mode != "disabled":
-        from collector.managers.colocation import Colocation
+    samples = SampleService(session, health, settings.node_name)
 
-        colocation = Colocation(settings, session, cluster, roster, archive, events, health.registry, cri)
+    # These start once every cgroup has its first sample.
+    later: list[Callable[[], Coroutine[Any, Any, None]]] = [
+        functools.partial(session.problems.keep_running, "the flight recorder", recorder.run),
+        functools.partial(keep_history, session, recorder, roster, archive),
+        functools.partial(withdraw_leftovers, settings, session, events),
+    ]
+    if settings.switches:
+        from collector.managers.switches import Switches
 
+        switches = Switches(settings, session, cluster, roster, archive, events, health.registry, cri)
+        later.append(switches.run)
+        if switches.node_manager:
+            samples.colocation = switches.node_manager.report.status
+    if _was_active_before(settings) and session.discovery:
+        from collector.managers.undo import lift_leftovers
+
+        later.append(functools.partial(lift_leftovers, settings.checkpoint_file, session, cluster, events, cri))
+
+    http = _http_server(settings, session, health, exposition)
+    services = [samples, EventService(events), HistoryService(archive, settings.node_name)]
+    rpc = RpcServer(services, session.targets, Guard(settings, settings.grpc))
+
+    async with (
+        http.listen(settings.http, tls) as http_address,
+        rpc.listen(settings.grpc, tls) as grpc_address,
+        asyncio.TaskGroup() as group,
+    ):
+        tasks = [group.create_task(loop) for loop in (session.run(), node.run(), events.run(), cluster.run())]
+        await node.wait_until_complete()  # First, since it adds targets.
+        await session.wait_until_complete()
+        await recorder.look()
+        tasks += [group.create_task(loop()) for loop in later]
+        health.is_ready = True
+        await rpc.set_ready(True)
+        yield Agent(session, http_address, grpc_address)
+        for task in tasks:
+            task.cancel()
+
+
+def _http_server(settings: Settings, session: Session, health: Health, exposition: Exposition) -> HttpServer:
     http = HttpServer(session.targets, health, Guard(settings, settings.http))
     http.add_page(
         "/metrics",
@@ -85,40 +120,12 @@ async def running(settings: Settings) -> AsyncIterator[Agent]:
         ),
     )
     http.add_page("/metrics/resource", lambda request, scope: render_resources(session.targets, scope))
-    samples = SampleService(session, health, settings.node_name)
-    if colocation:
-        samples.colocation = colocation.node_manager.report.status
-    services = [samples, EventService(events)]
-    services.append(HistoryService(archive, settings.node_name))
-    rpc = RpcServer(services, session.targets, Guard(settings, settings.grpc))
-
-    async with (
-        http.listen(settings.http, tls) as http_address,
-        rpc.listen(settings.grpc, tls) as grpc_address,
-        asyncio.TaskGroup() as group,
-    ):
-        tasks = [group.create_task(loop) for loop in (session.run(), node.run(), *loops)]
-        await node.wait_until_complete()  # First, since it adds targets.
-        await session.wait_until_complete()
-        await recorder.look()
-        tasks.append(group.create_task(session.problems.keep_running("the flight recorder", recorder.run)))
-        tasks.append(group.create_task(keep_history(session, recorder, roster, archive)))
-        tasks.append(group.create_task(withdraw_leftovers(settings, session, events)))
-        if colocation:
-            tasks.append(group.create_task(colocation.run()))
-        if _was_active_before(settings) and session.discovery:
-            from collector.managers.undo import lift_leftovers
-
-            tasks.append(group.create_task(lift_leftovers(settings.checkpoint_file, session, events, cri)))
-        health.is_ready = True
-        await rpc.set_ready(True)
-        yield Agent(session, http_address, grpc_address)
-        for task in tasks:
-            task.cancel()
+    return http
 
 
 def _was_active_before(settings: Settings) -> bool:
-    return settings.colocation.mode != "active" and os.access(settings.checkpoint_file, os.F_OK)
+    """While either switch is active, its pod manager gives back what the other left."""
+    return "active" not in settings.switches.values() and os.access(settings.checkpoint_file, os.F_OK)
 
 
 async def _serve(settings: Settings) -> None:

@@ -1,5 +1,6 @@
 """The gate through which every decision passes, to be carried out, counted and logged."""
 
+import copy
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -94,6 +95,12 @@ class Actuator(Gate[Decision]):
         )
         # These make Kubernetes Events, about the pod or else the Node. They must return at once.
         self.on_notice: list[Callable[[Notice, Pod | None], None]] = []
+
+    def for_dry_run(self) -> "Actuator":
+        """For a switch in a dry run beside an active one. It has the same log and counters."""
+        twin = copy.copy(self)
+        twin.is_dry_run, twin.on_notice = True, []
+        return twin
 
     def announce(self, notice: Notice, pod: Pod | None = None) -> None:
         """Tells Kubernetes of a decision that was carried out or noted."""

@@ -1,4 +1,4 @@
-"""The CPU quota and memory limit of borrowers' containers, as files. No other cgroup can be reached from here."""
+"""The CPU quota and memory limit of managed containers, as files. No other cgroup can be reached from here."""
 
 import contextlib
 import errno
@@ -27,13 +27,13 @@ _CURES = {
 _Opener = Callable[[str, str], IO[str]]
 
 
-class NotABorrower(ValueError):
+class NotManaged(ValueError):
     pass
 
 
 @dataclass(frozen=True, slots=True)
-class LentLimit:
-    """The right to set one limit of one cgroup. It exists only for a container that borrows that resource."""
+class ManagedLimit:
+    """The right to set one limit of one container's cgroup: one that is lent, or a CPU limit to be normalized."""
 
     resource: Resource
     pod_uid: str
@@ -48,8 +48,13 @@ class LentLimit:
             self.pod_uid,
             self.container.id,
         )
-        if not (is_its_cgroup and self.pod_uid and self.container.borrows(self.resource)):
-            raise NotABorrower(f"{self.path} is not the cgroup of a container that borrows {self.resource}")
+        can_be_normalized = self.resource == "cpu" and self.container.limits.cpu
+        if not (is_its_cgroup and self.pod_uid and (self.is_lent or can_be_normalized)):
+            raise NotManaged(f"{self.path} is not the cgroup of a container whose {self.resource} is ours to limit")
+
+    @property
+    def is_lent(self) -> bool:
+        return self.container.borrows(self.resource)
 
 
 class LimitFiles:
@@ -63,7 +68,7 @@ class LimitFiles:
         folders = self._hierarchies.folders
         return folders[UNIFIED] if resource in self._hierarchies.v2_controllers else folders.get(resource)
 
-    def read(self, limit: LentLimit) -> Cgroup:
+    def read(self, limit: ManagedLimit) -> Cgroup:
         is_v2 = limit.resource in self._hierarchies.v2_controllers
         with self._folder(limit, "read") as open_file:
 
@@ -81,7 +86,7 @@ class LimitFiles:
             inactive = int(stat[stat.index("inactive_file" if is_v2 else "total_inactive_file") + 1])
             return Cgroup(memory_limit=_number(size), working_set=max(0, int(used) - inactive))
 
-    def write(self, limit: LentLimit, value: int, period: int) -> None:
+    def write(self, limit: ManagedLimit, value: int, period: int) -> None:
         """A memory limit blocks for as long as the kernel reclaims."""
         if limit.resource in self._hierarchies.v2_controllers:
             text = "max" if value == UNLIMITED else str(value)
@@ -92,7 +97,7 @@ class LimitFiles:
             file.write(f"{text}\n")
 
     @contextlib.contextmanager
-    def _folder(self, limit: LentLimit, verb: str) -> Iterator[_Opener]:
+    def _folder(self, limit: ManagedLimit, verb: str) -> Iterator[_Opener]:
         """Files are opened through the folder that was checked, so nothing can take its place in between."""
         try:
             if not (mount := self.mount(limit.resource)):
@@ -108,7 +113,8 @@ class LimitFiles:
             finally:
                 os.close(folder)
         except OSError as error:
-            if error.errno == errno.ENODEV:
+            is_removed = error.errno == errno.ENOENT and not os.access(f"{mount}{limit.path}", os.F_OK)
+            if error.errno == errno.ENODEV or is_removed:
                 raise Vanished from None
             cure = _CURES.get(error.errno or 0, "")
             raise WriteFailed(f"Cannot {verb} the {limit.resource} limit: {error.strerror}. {cure}".strip()) from None

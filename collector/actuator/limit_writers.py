@@ -1,22 +1,24 @@
-"""The two ways to set a lent limit: in the cgroup's file, or through the container runtime."""
+"""The two ways to set a limit: in the cgroup's file, or through the container runtime."""
 
 import asyncio
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 from collector.actuator.actuator import Vanished, WriteFailed
-from collector.actuator.limit_files import LentLimit, LimitFiles
+from collector.actuator.limit_files import LimitFiles, ManagedLimit
 from collector.config import Writer
 from collector.runtime import cri_pb2 as pb
 from collector.runtime.cri import Cri, CriError, NotFoundError
 
 PATIENCE_SECONDS = 0.5
 _START_POLL_SECONDS = 0.02
+_UNHURRIED_AT_ONCE = 2  # A new ratio concerns every container, and the runtime starts a process for each.
 
 # Takes the value and the quota's period. Raises Vanished or WriteFailed.
-Write = Callable[[LentLimit, int, int], Coroutine[Any, Any, None]]
+Write = Callable[[ManagedLimit, int, int], Coroutine[Any, Any, None]]
 
 
 def writer_for(setting: Writer, files: LimitFiles, cri: Cri | None, *, is_undoing: bool = False) -> Write:
@@ -26,18 +28,28 @@ def writer_for(setting: Writer, files: LimitFiles, cri: Cri | None, *, is_undoin
     """
     direct = functools.partial(_write_file, files)
     if cri and setting == "cri":
-        return functools.partial(_either, _Runtime(cri).write, direct)
-    return functools.partial(_either, direct, _Runtime(cri).write) if cri and is_undoing else direct
+        return _paced(functools.partial(_either, _Runtime(cri).write, direct))
+    return _paced(functools.partial(_either, direct, _Runtime(cri).write)) if cri and is_undoing else direct
 
 
-async def _write_file(files: LimitFiles, limit: LentLimit, value: int, period: int) -> None:
+def _paced(write: Write) -> Write:
+    turns = asyncio.Semaphore(_UNHURRIED_AT_ONCE)
+
+    async def paced(limit: ManagedLimit, value: int, period: int) -> None:
+        async with contextlib.nullcontext() if limit.is_lent else turns:
+            await write(limit, value, period)
+
+    return paced
+
+
+async def _write_file(files: LimitFiles, limit: ManagedLimit, value: int, period: int) -> None:
     if limit.resource == "cpu":
         files.write(limit, value, period)
     else:
         await asyncio.to_thread(files.write, limit, value, period)
 
 
-async def _either(preferred: Write, stand_in: Write, limit: LentLimit, value: int, period: int) -> None:
+async def _either(preferred: Write, stand_in: Write, limit: ManagedLimit, value: int, period: int) -> None:
     attempt = asyncio.create_task(preferred(limit, value, period))
     try:
         await asyncio.wait([attempt], timeout=PATIENCE_SECONDS)
@@ -58,7 +70,7 @@ class _Runtime:
         # An update sends back all of a container's resources, so two at once would undo each other.
         self._turns = weakref.WeakValueDictionary[str, asyncio.Lock]()
 
-    async def write(self, limit: LentLimit, value: int, period: int) -> None:
+    async def write(self, limit: ManagedLimit, value: int, period: int) -> None:
         container_id = limit.container.id
         assert container_id
         try:

@@ -20,6 +20,7 @@ from collector.config.syntax import (
     URL,
     About,
     Address,
+    Mode,
     Syntax,
     duration_between,
     one_of,
@@ -96,8 +97,14 @@ class Settings(CommonSettings, frozen=True, kw_only=True):
         super().__post_init__()
         if (self.source == "cadvisor") != (self.cadvisor_url is not None):
             raise UserError("--source cadvisor and --cadvisor-url go together. Set the two, or neither.")
-        if self.colocation.mode != "disabled":
-            self._check_colocation()
+        for name in self.switches:
+            self._check_switch(name)
+
+    @property
+    def switches(self) -> dict[str, Mode]:
+        """Those that are on."""
+        modes = {"colocation": self.colocation.mode, "amplification": self.amplification.mode}
+        return {name: mode for name, mode in modes.items() if mode != "disabled"}
 
     @property
     def served_node(self) -> str:
@@ -107,11 +114,11 @@ class Settings(CommonSettings, frozen=True, kw_only=True):
     def checkpoint_file(self) -> Path:
         return self.state_dir / "borrowers.json"
 
-    def _check_colocation(self) -> None:
+    def _check_switch(self, name: str) -> None:
         if self.source != "cgroupfs" or self.pod_uid or not self.watch_pods:
             raise UserError(
-                "Colocation needs the whole node's cgroups and pods. Leave out --source cadvisor, --pod-uid and "
-                "--no-watch-pods, or set --colocation-mode disabled."
+                f"{name.capitalize()} needs the whole node's cgroups and pods. Leave out --source cadvisor, --pod-uid "
+                f"and --no-watch-pods, or set --{name}-mode disabled."
             )
         if (self.cri_socket or "").lower() == "none" and self.colocation.writer == "cri":
             raise UserError("--colocation-writer cri needs the runtime. Leave out --cri-socket none.")

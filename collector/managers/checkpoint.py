@@ -1,4 +1,4 @@
-"""What an active agent leaves on disk, so that the next can throttle, or lift a throttle, without the API."""
+"""What an active agent leaves on disk, so that the next can throttle, or give quotas back, without the API."""
 
 import logging
 import os
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from collector.actuator.limit_files import LentLimit
+from collector.actuator.limit_files import ManagedLimit
 from collector.config import Writer
 from collector.policy.nodes import Node
 from collector.policy.pods import Pod
@@ -18,7 +18,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
     writer: Writer = "cgroupfs"
     node: Node | None = None
     pods: tuple[Pod, ...] = ()  # Borrowers, and those with exclusive CPUs.
-    quotas: tuple[LentLimit, ...] = ()  # Any of these may be throttled.
+    quotas: tuple[ManagedLimit, ...] = ()  # Any of these may be throttled or normalized.
 
     @classmethod
     def load(cls, file: Path) -> "Checkpoint":
@@ -27,7 +27,9 @@ class Checkpoint(msgspec.Struct, frozen=True):
         except (FileNotFoundError, NotADirectoryError):
             return cls()
         except (OSError, msgspec.DecodeError) as error:
-            log.warning("Cannot use %s (%s). Only colocation mode active can now lift earlier throttles.", file, error)
+            log.warning(
+                "Cannot use %s (%s). Only an active switch can now correct the quotas that it set.", file, error
+            )
             return cls()
 
     def save(self, file: Path) -> None:

@@ -1,7 +1,7 @@
 """What the managers see: the node, its pods, which cgroup is whose, and who uses how much."""
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -89,6 +89,13 @@ class View:
         """How many exclusive CPUs each container has that has any."""
         self._update()
         return self._pinned
+
+    def containers(self) -> Iterator[tuple[Target, Pod, Container]]:
+        """All whose cgroups exist, online ones too."""
+        for target in self.session.targets.cgroups.values():
+            pod = self.cluster.pod(target.identity.pod_uid) if target.kind is Kind.CONTAINER else None
+            if pod and (container := self._roster.container(target)):
+                yield target, pod, container
 
     def subject(self, pod: Pod) -> Target:
         """The pod's cgroup, or the node's if it has none."""

@@ -42,7 +42,9 @@ class Mutation:
         if not self:
             return node
         metadata, status = node["metadata"], node["status"]
-        annotations = {key: text for key, text in (metadata["annotations"] | self.annotations).items() if text is not None}
+        annotations = {
+            key: text for key, text in (metadata["annotations"] | self.annotations).items() if text is not None
+        }
         return {
             **node,
             "metadata": metadata | {"annotations": annotations},

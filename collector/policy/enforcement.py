@@ -63,7 +63,8 @@ class Cgroup:
 class ContainerState:
     applied: Limits = NO_LIMITS  # What the cgroup was last known to hold of ours.
     has_our_quota: bool = False  # The kubelet's is to be put back when ours is no longer needed.
-    settled_limits: Stated | None = None  # The spec's, when last no resize was pending.
+    settled_limits: Stated | None = None  # The last that the kubelet is known to have accepted.
+    asked: tuple[Stated, Stated] | None = None  # The spec's requests and limits, to notice a resize.
     is_memory_exceeded: bool = False
     reverted_at: tuple[float, ...] = ()
     backoff: float = 0
@@ -124,9 +125,8 @@ def reconcile(
     normalization: Fraction = ONE,
     settings: EnforcementSettings = DEFAULTS,
 ) -> Correction:
-    if not pod.is_resize_pending:
-        state = replace(state, settled_limits=container.limits)
-    elif state.settled_limits is not None:
+    state = _following_resizes(pod, container, cgroup, state)
+    if pod.is_resize_pending and state.settled_limits is not None:
         # The status echoes the runtime, and so would feed back what we wrote through CRI.
         container = replace(container, accepted_limits=state.settled_limits)
     if now < state.resume_at:
@@ -193,6 +193,20 @@ def after_write(
         return replace(state, backoff=backoff, resume_at=now + backoff)
     applied = Limits(write.quota or state.applied.quota, write.memory or state.applied.memory)
     return replace(state, applied=applied, has_our_quota=state.has_our_quota and not correction.is_restoring, backoff=0)
+
+
+def _following_resizes(pod: Pod, container: Container, cgroup: Cgroup, state: ContainerState) -> ContainerState:
+    if state.asked != (asked := (container.requests, container.limits)):
+        # The kubelet rewrites the limits for each resize, which is no conflict.
+        state = replace(state, asked=asked, reverted_at=(), backoff=0, resume_at=-math.inf)
+    if not pod.is_resize_pending:
+        return replace(state, settled_limits=container.limits)
+    # The cgroup shows an accepted resize before the status does. On v1, putting back the old quota would keep the
+    # kubelet from lowering the pod's.
+    resized = kubelet_limits(replace(container, accepted_limits=container.limits), cgroup.period).quota
+    if state.settled_limits and state.applied.quota and state.applied.quota != cgroup.quota == resized:
+        return replace(state, settled_limits=replace(state.settled_limits, cpu=container.limits.cpu))
+    return state
 
 
 def _compare(wanted: int | None, found: int | None, applied: int | None, unit: int) -> tuple[bool, bool]:

@@ -23,33 +23,35 @@ FAMILIES = {
 def host_root(proc_root: Path) -> Path:
     """The host's files. From a pod they are reached through PID 1, which takes the right to trace it."""
     return (
-        Path("/") if _text(proc_root / "1/mountinfo") == _text(Path("/proc/self/mountinfo")) else proc_root / "1/root"
+        Path("/")
+        if text_of(proc_root / "1/mountinfo") == text_of(Path("/proc/self/mountinfo"))
+        else proc_root / "1/root"
     )
 
 
 def read_machine(proc_root: Path, sys_root: Path, root: Path) -> list[Sample]:
     def host_file(name: str) -> str:
-        return _text(root / name)
+        return text_of(root / name)
 
     machine_id = host_file("etc/machine-id") or host_file("var/lib/dbus/machine-id")
     os_name = re.search(r"^PRETTY_NAME=(.*)$", host_file("etc/os-release") or host_file("usr/lib/os-release"), re.M)
-    meminfo = {key: int(kb) * 1024 for key, kb in re.findall(r"(\w+): +(\d+) kB", _text(proc_root / "meminfo"))}
+    meminfo = {key: int(kb) * 1024 for key, kb in re.findall(r"(\w+): +(\d+) kB", text_of(proc_root / "meminfo"))}
     # An offline CPU has no topology.
     cpus = [
-        (_text(core.with_name("physical_package_id")), _text(core))
+        (text_of(core.with_name("physical_package_id")), text_of(core))
         for core in sys_root.glob("devices/system/cpu/cpu[0-9]*/topology/core_id")
     ]
     dimm_count: Counter[str] = Counter()
     dimm_bytes: Counter[str] = Counter()
     for kind in sys_root.glob("devices/system/edac/mc/mc*/dimm*/dimm_mem_type"):
-        if (mebibytes := _text(kind.with_name("size"))).isdigit():
-            dimm_count[_text(kind)] += 1
-            dimm_bytes[_text(kind)] += int(mebibytes) << 20
+        if (mebibytes := text_of(kind.with_name("size"))).isdigit():
+            dimm_count[text_of(kind)] += 1
+            dimm_bytes[text_of(kind)] += int(mebibytes) << 20
     versions = {"kernelVersion": os.uname().release, "osVersion": os_name[1].strip("\"'") if os_name else ""}
     labels = {
-        "boot_id": _text(proc_root / "sys/kernel/random/boot_id"),
+        "boot_id": text_of(proc_root / "sys/kernel/random/boot_id"),
         "machine_id": machine_id,
-        "system_uuid": _text(sys_root / "class/dmi/id/product_uuid") or machine_id,
+        "system_uuid": text_of(sys_root / "class/dmi/id/product_uuid") or machine_id,
     }
     values = {
         "machine_cpu_cores": len(cpus) or None,
@@ -67,7 +69,7 @@ def read_machine(proc_root: Path, sys_root: Path, root: Path) -> list[Sample]:
     ]
 
 
-def _text(path: Path) -> str:
+def text_of(path: Path) -> str:
     try:
         return path.read_text(errors="replace").strip()
     except OSError:

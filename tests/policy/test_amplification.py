@@ -15,7 +15,12 @@ from tests.support.objects import GI
 
 BATCH = {"name": "batch", "nodeSelector": {"matchLabels": {"pool": "batch"}}, "resourceAmplificationRatio": {"cpu": 2}}
 AMPLIFICATION = {"enable": True, "resourceAmplificationRatio": {"cpu": 1.5, "memory": 1.2}, "nodeConfigs": [BATCH]}
-MODEL = {"baseRatio": 1.5, "hyperThreadEnabledRatio": 1.2, "turboEnabledRatio": 1.6, "hyperThreadTurboEnabledRatio": 1.3}
+MODEL = {
+    "baseRatio": 1.5,
+    "hyperThreadEnabledRatio": 1.2,
+    "turboEnabledRatio": 1.6,
+    "hyperThreadTurboEnabledRatio": 1.3,
+}
 NORMALIZATION = {"enable": True, "defaultRatio": 1.0, "nodeConfigs": [], "ratioModel": {"X": MODEL}}
 A1 = '{"cpu":1.50,"memory":1.20}'
 
@@ -87,7 +92,12 @@ def test_quotas_are_not_normalized_on_a_node_that_cannot_be_amplified():
         (CpuInfo("X"), "false", {}, "1.00"),
         (CpuInfo("X"), "true", {"enable": False}, "1.50"),
         (None, None, {"enable": False}, "1.00"),
-        (CpuInfo("X"), None, {"nodeConfigs": [{"nodeSelector": {}, "ratioModel": {"X": {"turboEnabledRatio": 2}}}]}, "1.50"),
+        (
+            CpuInfo("X"),
+            None,
+            {"nodeConfigs": [{"nodeSelector": {}, "ratioModel": {"X": {"turboEnabledRatio": 2}}}]},
+            "1.50",
+        ),
         (None, None, {}, None),
         (CpuInfo("Y"), None, {"defaultRatio": None}, None),
         (CpuInfo("Y"), None, {"defaultRatio": 0.99}, None),
@@ -135,7 +145,10 @@ def test_a_selector_that_kubernetes_would_refuse_is_refused(selector):
 @pytest.mark.parametrize(
     "text",
     ["{", "[]", "null", "enable: true", '{"enable":"true"}', '{"nodeConfigs":[1]}', '{"nodeConfigs":[{"enable":1}]}']
-    + [pytest.param('{"a":' + "[" * 100_000, id="deep"), pytest.param(json.dumps({"nodeConfigs": [{}] * 1001}), id="long")]
+    + [
+        pytest.param('{"a":' + "[" * 100_000, id="deep"),
+        pytest.param(json.dumps({"nodeConfigs": [{}] * 1001}), id="long"),
+    ]
     + [
         f'{{"resourceAmplificationRatio":{{"cpu":{value}}},"defaultRatio":{value}}}'
         for value in ('"2"', "true", "1e999999999", "1e-999999999", "1e9999999999999999999999", "NaN")
@@ -246,7 +259,10 @@ def test_a9_a_new_ratio_applies_to_the_raw_figure():
 def test_a10_without_the_ratio_the_raw_figures_return_and_the_records_go():
     stored = Stored()
     assert (stored.update({RATIO_ANNOTATION: None}), stored.annotations) == (("7900m", "1Gi"), {})
-    assert {"op": "remove", "path": "/metadata/annotations/cgpulse.io~1amplified-allocatable"} in stored.mutation.json_patch
+    assert {
+        "op": "remove",
+        "path": "/metadata/annotations/cgpulse.io~1amplified-allocatable",
+    } in stored.mutation.json_patch
 
 
 def test_a_node_that_koordinator_amplified_is_not_amplified_again():

@@ -123,6 +123,24 @@ def test_our_quota_does_not_compound_through_the_status_of_a_pending_resize():
     assert not managed.run(normalization=FASTER)
 
 
+def test_the_kubelets_writes_for_resizes_are_no_conflict():
+    managed = Managed(container(limits={"cpu": "2"}))
+    for cores in range(2, 8):
+        managed.pod = pod("job", container(limits={"cpu": str(cores)}))
+        managed.change(quota=cores * 100000)
+        assert (managed.run(cores, normalization=Fraction(2)), managed.notices) == (Limits(cores * 50000), [])
+
+
+def test_a_resize_that_the_cgroup_shows_before_the_status_is_not_undone():
+    managed = Managed(container(limits={"cpu": "2"}))
+    managed.run(normalization=Fraction(2))
+    managed.pod = pod("job", container(limits={"cpu": "1"}), status={"resize": "Proposed"})
+    assert not managed.run(normalization=Fraction(2))  # Ours happens to be what the kubelet would write.
+    managed.pod = pod("job", container(limits={"cpu": "500m"}), status={"resize": "Proposed"})
+    managed.change(quota=50000)
+    assert managed.run(normalization=Fraction(2)) == Limits(25000)
+
+
 def test_limits_never_pass_the_spec_and_a_second_pass_writes_nothing(rng):
     for _ in range(20):
         cpu, memory, lent = rng.randint(10, 4000), rng.randint(1, 10**9), rng.choice([None, rng.randint(1, 4000)])

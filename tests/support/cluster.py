@@ -8,7 +8,9 @@ import uuid
 
 import psutil
 
+from collector.sampling.mounts import find_hierarchies
 from tests.support.agent import Scrape, run_agent
+from tests.support.cgroups import CGROUP_ROOT, Cgroup
 
 KUBELET = "http://127.0.0.1:10255"
 IMAGE = "lab/busybox:1"
@@ -43,6 +45,12 @@ def stopped(name):
 def run_node_agent(*arguments, **options):
     """An agent that has to find the node's runtime by itself."""
     return run_agent(*arguments, finds_runtime=True, **options)
+
+
+def cgroup_of(pod):
+    """Of a snapshot's first container."""
+    path = f"kubepods/{pod.qos_class.lower().replace('guaranteed', '')}/pod{pod.uid}/{pod.containers[0].id}"
+    return Cgroup({name: folder / path for name, folder in find_hierarchies(CGROUP_ROOT).folders.items()})
 
 
 def container(name="app", script="exec sleep 86400", **fields):

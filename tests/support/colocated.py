@@ -52,6 +52,22 @@ class ColocatedNode:
         self._put("pods", pod)
         return cgroups
 
+    def change_pod(self, name, *containers, **fields):
+        """In the API only."""
+        pod = objects.pod_json(name, *containers, **fields)
+        for status in pod["status"]["containerStatuses"]:
+            status["containerID"] = f"cri://{runtime_id(name, status['name'])}"
+        self._put("pods", pod)
+
+    def annotate(self, annotations):
+        """Replaces the Node's."""
+
+        def put():
+            node = self.api.objects["nodes"]["uid-node"]
+            self.api.put("nodes", node | {"metadata": node["metadata"] | {"annotations": annotations}})
+
+        self._loop.call_soon_threadsafe(put)
+
     def unlist(self, name):
         """As a forced deletion does: its containers run on."""
         self._loop.call_soon_threadsafe(self.api.delete, "pods", f"uid-{name}")

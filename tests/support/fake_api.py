@@ -116,7 +116,10 @@ class FakeApi:
             return web.json_response({}, status=201)
         node = self.objects["nodes"]["uid-node"]
         status = dict(node.get("status", {}))
-        for part, values in body["status"].items():
+        if annotations := body.get("metadata", {}).get("annotations"):
+            metadata = node["metadata"]
+            node = node | {"metadata": metadata | {"annotations": metadata.get("annotations", {}) | annotations}}
+        for part, values in body.get("status", {}).items():
             status[part] = {key: value for key, value in (status.get(part, {}) | values).items() if value is not None}
         self.put("nodes", node | {"status": status})
         return web.json_response(node | {"status": status})

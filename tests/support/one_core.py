@@ -3,6 +3,7 @@
 import contextlib
 
 from collector.client import Client
+from collector.policy.nodes import NORMALIZATION_ANNOTATION
 from tests.support import cgroups
 from tests.support.agent import eventually
 from tests.support.cgroups import SPIN
@@ -28,6 +29,21 @@ def surge(node, name="web"):
     (web,) = node.add_pod(name, container(), qos="burstable")
     web.start(*SPIN)
     return web
+
+
+def limited(node, name, cores, **lent):
+    """An online pod with a CPU limit, set as the kubelet sets it. Gives its container's cgroup."""
+
+    def prepare(main):
+        node.pods[name].limit_cpu(cores)
+        main.limit_cpu(cores)
+
+    (main,) = node.add_pod(name, container(limits={"cpu": str(cores)}, **lent), qos="burstable", prepare=prepare)
+    return main
+
+
+def normalize(node, ratio):
+    node.annotate({NORMALIZATION_ANNOTATION: ratio} if ratio else {})
 
 
 def wait_for_throttle(batch):

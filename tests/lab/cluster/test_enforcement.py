@@ -1,7 +1,8 @@
-"""Lent limits on real pods, by both writers, while containers restart and the runtime and the API stall."""
+"""Limits on real pods, by both writers, while containers restart and the runtime and the API stall."""
 
 import asyncio
 import contextlib
+import json
 import os
 import secrets
 from pathlib import Path
@@ -10,12 +11,14 @@ import psutil
 import pytest
 
 from collector.client import Client
+from collector.policy.nodes import NORMALIZATION_ANNOTATION
+from collector.policy.normalization import CPU_INFO_ANNOTATION
 from collector.policy.pods import Pod
 from collector.runtime.cri import cri_for
 from collector.sampling.mounts import find_hierarchies
 from tests.support.agent import eventually
 from tests.support.cgroups import CGROUP_ROOT, SPIN, Cgroup
-from tests.support.cluster import container, nothing_advertised, pod, run_node_agent, stopped
+from tests.support.cluster import cgroup_of, container, kubectl, nothing_advertised, pod, run_node_agent, stopped
 from tests.support.colocated import memory_limit_of, quota_of
 
 LENT = 600 * psutil.cpu_count()  # Out of reach in a surge that gets a third of the cores, and within it when quiet.
@@ -34,9 +37,7 @@ class Job:
         return Pod.from_api(self.namespace.get("pod/job"))
 
     def cgroup(self):
-        pod = self.pod
-        path = f"kubepods/besteffort/pod{pod.uid}/{pod.containers[0].id}"
-        return Cgroup({name: folder / path for name, folder in find_hierarchies(CGROUP_ROOT).folders.items()})
+        return cgroup_of(self.pod)
 
     def runtimes_record(self):
         async def ask():
@@ -124,3 +125,42 @@ def test_a_disabled_agent_with_read_only_cgroups_lifts_a_crashed_ones_throttle_t
     remount = f'mount -o remount,bind,ro {cgroup.file("cpu.stat").parents[4]} && exec "$@"'
     with run_manager("disabled", "cgroupfs", tmp_path, prefix=("unshare", "--mount", "sh", "-c", remount, "sh")):
         eventually(lambda: quota_of(cgroup) == job.runtimes_record()[0] == QUOTA)
+
+
+@pytest.mark.parametrize("writer", ["cgroupfs", "cri"])
+def test_a_normalized_quota_follows_the_kubelets_resizes_and_a_refused_one_does_not_compound(
+    namespace, writer, tmp_path
+):
+    def resize(limit, request="10m"):
+        resources = {"limits": {"cpu": limit}, "requests": {"cpu": request}}
+        patch = json.dumps({"spec": {"containers": [{"name": "app", "resources": resources}]}})
+        namespace.kubectl("patch", "pod/web", "--subresource=resize", f"--patch={patch}")
+
+    def web():
+        return Pod.from_api(namespace.get("pod/web"))
+
+    def agent():
+        return run_manager("disabled", writer, tmp_path, "--amplification-mode=active")
+
+    namespace.run(pod("web", container(resources={"limits": {"cpu": "2"}, "requests": {"cpu": "10m"}})))
+    cgroup = cgroup_of(web())
+    try:
+        kubectl("annotate", "node/lab", f"{NORMALIZATION_ANNOTATION}=2.00")
+        with agent() as first:
+            eventually(lambda: quota_of(cgroup) == 100_000)
+            for limit in (400, 1600, 200):
+                resize(f"{limit}m")
+                eventually(lambda limit=limit: quota_of(cgroup) == 50 * limit and not web().resize_state, 60, 0.3)
+            resize("1000", request="1000")
+            eventually(lambda: web().resize_state in ("deferred", "infeasible"), 60, 0.3)
+            assert first.scrape().value("cgpulse_decisions_total", kind="limit", outcome="failed") is None
+            first.process.kill()
+        with agent() as second, Client(second.grpc) as client:
+            kubectl("annotate", "--overwrite", "node/lab", f"{NORMALIZATION_ANNOTATION}=4.00")
+            eventually(lambda: quota_of(cgroup) == 5_000)
+            kubectl("annotate", "node/lab", f"{NORMALIZATION_ANNOTATION}-")
+            eventually(lambda: quota_of(cgroup) == 20_000)
+            assert not [event for event in client.events() if event.kind == "limit_conflict"]
+        assert web().containers[0].restarts == 0
+    finally:
+        kubectl("annotate", "node/lab", f"{NORMALIZATION_ANNOTATION}-", f"{CPU_INFO_ANNOTATION}-")

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from collector.actuator.actuator import Vanished
-from collector.actuator.limit_files import LentLimit, LimitFiles, NotABorrower
+from collector.actuator.limit_files import LimitFiles, ManagedLimit, NotManaged
 from collector.sampling.mounts import find_hierarchies
 from tests.support import objects
 from tests.support.agent import eventually
@@ -121,10 +121,10 @@ def test_only_the_very_cgroup_of_a_borrowing_container_can_be_written(node):
     files = LimitFiles(find_hierarchies(node.sandbox.root))
     pod_path, _, container_id = batch.path.rpartition("/")
     borrower = replace(objects.pod("job", BATCH).containers[0], id=container_id)
-    limit = LentLimit("cpu", "uid-job", borrower, batch.path, batch.file("cpu.stat").parent.stat().st_ino)
+    limit = ManagedLimit("cpu", "uid-job", borrower, batch.path, batch.file("cpu.stat").parent.stat().st_ino)
     online = replace(objects.pod("job", container()).containers[0], id=container_id)
     for wrong in ({"path": pod_path}, {"path": sidecar.path}, {"pod_uid": "uid-web"}, {"container": online}):
-        with pytest.raises(NotABorrower):
+        with pytest.raises(NotManaged):
             replace(limit, **wrong)
 
     files.write(limit, 20_000, 100_000)

@@ -1,0 +1,68 @@
+"""Normalized quotas on real cgroups, with the test in the kubelet's place."""
+
+import pytest
+
+from tests.support.agent import eventually
+from tests.support.cgroups import SPIN
+from tests.support.colocated import quota_of
+from tests.support.objects import container
+from tests.support.one_core import BATCH, limited, normalize, one_core_node, reasons, surge, wait_for_throttle
+
+
+@pytest.fixture(scope="module")
+def _active(tmp_path_factory):
+    with (
+        one_core_node(tmp_path_factory.mktemp("node")) as node,
+        node.run_agent("active", "--amplification-mode=active") as agent,
+    ):
+        yield node, agent
+
+
+@pytest.fixture
+def active(_active):
+    yield _active
+    _active[0].clear()
+
+
+def test_only_cpu_limits_are_divided_and_they_come_back_when_the_ratio_goes(active):
+    node, agent = active
+    normalize(node, "1.30")
+    (unlimited,) = node.add_pod("unlimited", container(requests={"cpu": "1"}), qos="burstable")
+    (unenforced,) = node.add_pod("unenforced", container(limits={"cpu": "1"}), qos="burstable")
+    exclusive = {"annotations": {"qos.gocrane.io/cpu-manager": "exclusive"}}
+    (pinned,) = node.add_pod(
+        "pinned", container(limits={"cpu": "1"}), metadata=exclusive, prepare=lambda main: main.limit_cpu(1)
+    )
+    (batch,) = node.add_pod("job", BATCH)
+    web = limited(node, "limited", 2)
+    eventually(lambda: quota_of(web) == 153_847)
+    assert quota_of(node.pods["limited"]) == 200_000
+
+    web.start(*SPIN)
+    surge(node)
+    wait_for_throttle(batch)
+    assert [quota_of(each) for each in (web, unlimited, unenforced, pinned)] == [153_847, None, None, 100_000]
+    assert agent.scrape().value("cgpulse_cpu_normalization_ratio") == 1.3
+    web.stop()
+
+    normalize(node, None)
+    eventually(lambda: quota_of(web) == 200_000)
+    said = "Putting back the kubelet's CPU quota, as it is no longer normalized"
+    eventually(lambda: reasons(agent, "limit").count(said) == 1)
+
+
+def test_resizes_are_followed_and_leave_the_kubelet_room_to_lower_the_pods_quota(active):
+    node, agent = active
+    normalize(node, "2.00")
+    web, pod = limited(node, "resized", 4), node.pods["resized"]
+    eventually(lambda: quota_of(web) == 200_000)
+    for cores in (1, 0.4, 0.1):
+        node.change_pod("resized", container(limits={"cpu": str(cores)}), status={"resize": "Proposed"})
+        web.limit_cpu(cores)
+        eventually(lambda cores=cores: quota_of(web) == round(50_000 * cores))
+        pod.limit_cpu(cores)  # On v1 this fails if the container's is larger.
+    pod.limit_cpu(3)
+    web.limit_cpu(3)
+    node.change_pod("resized", container(limits={"cpu": "3"}))
+    eventually(lambda: quota_of(web) == 150_000)
+    assert not reasons(agent, "limit_conflict")
