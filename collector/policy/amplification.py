@@ -1,7 +1,7 @@
 """The ResourceAmplification plug-in, and what it and normalization make of one node's annotations."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
@@ -10,8 +10,9 @@ from collector.policy.node_configs import Config, parse_ratios
 from collector.policy.nodes import MAX_NORMALIZATION, NORMALIZATION_ANNOTATION, Node
 from collector.policy.normalization import BadRatio, format_ratio, normalization_ratio, round_ratio
 from collector.policy.notice import Notice
+from collector.policy.pods import Pod
 from collector.policy.quantity import parse_decimal
-from collector.policy.resources import RESOURCES, Amounts, describe
+from collector.policy.resources import NOTHING, RESOURCES, Resource, describe
 
 
 class ResourceAmplification:
@@ -89,14 +90,24 @@ def plan_node(plugin: ResourceAmplification, node: Node) -> Plan:
     return Plan(new, changes, tuple(warnings))
 
 
-def overcommitted(node: Node, placed: Amounts) -> Notice | None:
-    """If the node's ratio annotation lowers its allocatable to less than what its pods request."""
+def lowered(node: Node) -> dict[Resource, int]:
+    """What its ratio annotation will make of the node's allocatable, for each resource of which that is less."""
     ratios = parse_ratios(node.annotations.get(RATIO_ANNOTATION, "{}")) or {}
+    return {
+        resource: after
+        for resource in RESOURCES
+        if (raw := node.raw_allocatable[resource]) is not None
+        if (after := amplified(raw, ratios.get(resource))) < (node.allocatable[resource] or 0)
+    }
+
+
+def overcommitted(node: Node, pods: Iterable[Pod]) -> Notice | None:
+    """If its ratio annotation lowers the node's allocatable to less than what these pods of it request."""
+    placed = sum((pod.request for pod in pods if not pod.is_finished), NOTHING)
     short = [
         f"{describe(each, after)} of {each} is under the {describe(each, placed[each])} that its pods request"
-        for each in RESOURCES
-        if (raw := node.raw_allocatable[each]) is not None
-        if (after := amplified(raw, ratios.get(each))) < min(placed[each], node.allocatable[each] or 0)
+        for each, after in lowered(node).items()
+        if after < placed[each]
     ]
     if not short:
         return None

@@ -5,7 +5,6 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any
 
 from collector.policy.node_configs import parse_ratios
 from collector.policy.nodes import RAW_ALLOCATABLE_ANNOTATION, Node, parse_record
@@ -27,16 +26,6 @@ class Mutation:
 
     def __bool__(self) -> bool:
         return bool(self.allocatable or self.annotations)
-
-    @property
-    def json_patch(self) -> list[dict[str, Any]]:
-        changes = {f"/status/allocatable/{name}": value for name, value in self.allocatable.items()} | {
-            f"/metadata/annotations/{key.replace('/', '~1')}": value for key, value in self.annotations.items()
-        }
-        return [
-            {"op": "remove", "path": path} if value is None else {"op": "add", "path": path, "value": value}
-            for path, value in changes.items()
-        ]
 
     def applied_to(self, node: Json) -> Json:
         if not self:

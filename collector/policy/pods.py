@@ -1,7 +1,7 @@
 """What policies and the history need to know of a pod. Its environment, commands and volumes are never kept."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from sys import intern
@@ -87,6 +87,11 @@ class Pod:
         return self.phase in ("Succeeded", "Failed")
 
     @property
+    def request(self) -> Amounts:
+        """What the scheduler counts for its containers' own CPU and memory."""
+        return _peak(self.containers, lambda container: container.requests.or_zero())
+
+    @property
     def is_borrower(self) -> bool:
         return bool(self.lent_request)
 
@@ -136,14 +141,18 @@ class Pod:
 
 
 def lent_request(containers: tuple[Container, ...], overhead: Amounts = NOTHING) -> Amounts:
+    return _peak(containers, lambda container: container.lent_requests) + overhead or NOTHING
+
+
+def _peak(containers: tuple[Container, ...], request: Callable[[Container], Amounts]) -> Amounts:
     """The scheduler's rule: the most that the pod needs at any one time, from its first init container on."""
     running = startup = NOTHING
     for container in containers:
         if container.role == "init":
-            startup = startup.at_least(running + container.lent_requests)
+            startup = startup.at_least(running + request(container))
         else:
-            running += container.lent_requests
-    return running.at_least(startup) + overhead or NOTHING
+            running += request(container)
+    return running.at_least(startup)
 
 
 def unix_time(text: str | None) -> float | None:

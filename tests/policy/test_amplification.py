@@ -10,8 +10,8 @@ from collector.policy.amplified_status import AMPLIFIED_ANNOTATION, RATIO_ANNOTA
 from collector.policy.node_configs import AMPLIFICATION_KEY, NORMALIZATION_KEY
 from collector.policy.nodes import NORMALIZATION_ANNOTATION, RAW_ALLOCATABLE_ANNOTATION, Node
 from collector.policy.normalization import CPU_INFO_ANNOTATION, ENABLED_LABEL, BadRatio, CpuInfo
-from collector.policy.resources import Amounts, Stated
-from tests.support.objects import GI
+from collector.policy.resources import Stated
+from tests.support.objects import GI, container, pod
 
 BATCH = {"name": "batch", "nodeSelector": {"matchLabels": {"pool": "batch"}}, "resourceAmplificationRatio": {"cpu": 2}}
 AMPLIFICATION = {"enable": True, "resourceAmplificationRatio": {"cpu": 1.5, "memory": 1.2}, "nodeConfigs": [BATCH]}
@@ -259,10 +259,6 @@ def test_a9_a_new_ratio_applies_to_the_raw_figure():
 def test_a10_without_the_ratio_the_raw_figures_return_and_the_records_go():
     stored = Stored()
     assert (stored.update({RATIO_ANNOTATION: None}), stored.annotations) == (("7900m", "1Gi"), {})
-    assert {
-        "op": "remove",
-        "path": "/metadata/annotations/cgpulse.io~1amplified-allocatable",
-    } in stored.mutation.json_patch
 
 
 def test_a_node_that_koordinator_amplified_is_not_amplified_again():
@@ -307,6 +303,7 @@ def test_after_any_updates_and_outages_allocatable_is_the_kubelets_figure_times_
 @pytest.mark.parametrize(("ratio", "placed", "warns"), [(1.2, 9481, True), (1.2, 9480, False), (1.5, 20000, False)])
 def test_a_change_that_takes_allocatable_under_the_requests_is_warned_of(ratio, placed, warns):
     plan = plan_node(plugin(only(cpu=ratio), {}), Stored().node)
-    notice = overcommitted(plan.node, Amounts(cpu=placed))
+    done = pod("done", container(requests={"cpu": "8"}), status={"phase": "Succeeded"})
+    notice = overcommitted(plan.node, [pod("web", container(requests={"cpu": f"{placed}m"})), done])
     assert bool(notice) == warns
     assert not warns or "9480m of cpu is under the 9481m" in notice.message

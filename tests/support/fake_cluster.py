@@ -60,6 +60,7 @@ def _selects(request, item):
     """Selectors of equality only."""
     metadata = item["metadata"]
     fields = {f"metadata.{key}": metadata.get(key) for key in ("name", "namespace")}
+    fields["spec.nodeName"] = item.get("spec", {}).get("nodeName")
     return _PATH.fullmatch(request.path)[1] in (None, metadata.get("namespace")) and all(
         known.get(term.partition("=")[0]) == term.partition("=")[2]
         for selector, known in (("fieldSelector", fields), ("labelSelector", metadata.get("labels", {})))
