@@ -5,6 +5,7 @@ import json
 import subprocess
 import urllib.request
 import uuid
+from pathlib import Path
 
 import psutil
 
@@ -91,6 +92,24 @@ class Namespace:
 
     def get(self, name):
         return json.loads(self.kubectl("get", name, "--output=json"))
+
+
+class PodCgroup:
+    """A pod's first container, on cgroup v1 as the lab's cluster has it."""
+
+    def __init__(self, namespace, name):
+        found = namespace.get(f"pod/{name}")
+        container_id = found["status"]["containerStatuses"][0]["containerID"].partition("//")[2]
+        self._path = f"kubepods/{found['status']['qosClass'].lower()}/pod{found['metadata']['uid']}/{container_id}"
+
+    def read(self, file):
+        return Path("/sys/fs/cgroup", file.partition(".")[0], self._path, file).read_text()
+
+    def quota(self):
+        return int(self.read("cpu.cfs_quota_us"))
+
+    def limits(self):
+        return self.quota(), int(self.read("memory.limit_in_bytes"))
 
 
 @contextlib.contextmanager

@@ -26,6 +26,10 @@ colocation:
 # Keeps a labelled group of pods within a slice of each node.
 sharing:
   mode: disabled
+  # The group: the pods of this namespace that have all these labels. Both are needed.
+  namespace: ""
+  labels: {}
+  # resource.limit: 0.1
 
 # Recommends requests for EffectiveVerticalPodAutoscalers, and applies them in place.
 rightsizing:

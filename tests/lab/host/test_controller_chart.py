@@ -9,7 +9,7 @@ from collector.controller.feature import FEATURES
 from tests.support.helm import CHART, helm, only, render
 
 # What a feature cannot be on without.
-REQUIRED = {}
+REQUIRED = {"sharing": {"namespace": "probes", "labels": {"app": "probe"}}}
 
 
 def switches(mode, names=FEATURES):
@@ -54,7 +54,8 @@ def test_with_no_switch_there_is_no_controller():
 def test_a_dry_run_may_write_only_what_keeps_the_controller_running():
     rules = [rule for each in controllers(render(**switches("dry-run"))) for rule in each.get("rules", ())]
     written = {name for rule in rules if {*rule["verbs"]} - {"get", "list", "watch"} for name in rule["resources"]}
-    assert written == {"secrets", "leases", "mutatingwebhookconfigurations", "tokenreviews", "subjectaccessreviews"}
+    unstored = {"tokenreviews", "subjectaccessreviews", "serviceaccounts/token"}
+    assert written == {"secrets", "leases", "mutatingwebhookconfigurations"} | unstored
     assert all(
         rule["resourceNames"] for rule in rules if {"secrets", "mutatingwebhookconfigurations"} & {*rule["resources"]}
     )

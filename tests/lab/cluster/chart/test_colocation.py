@@ -12,7 +12,7 @@ from collector.policy.nodes import LENDING_ANNOTATION, RAW_ALLOCATABLE_ANNOTATIO
 from collector.policy.quantity import parse_bytes
 from collector.policy.resources import DEFAULT_PROFILE, PROFILES
 from tests.support.agent import eventually
-from tests.support.cluster import container, kubectl, pod, temporary_namespace
+from tests.support.cluster import PodCgroup, container, kubectl, pod, temporary_namespace
 from tests.support.helm import CHART, HelmError, helm
 from tests.support.lending import (
     LENT_NAMES,
@@ -58,24 +58,6 @@ def release(image, tmp_path):
     advertise(dict.fromkeys(LENT_NAMES))
 
 
-class Cgroup:
-    """A pod's first container, on cgroup v1 as the lab's cluster has it."""
-
-    def __init__(self, namespace, name):
-        found = namespace.get(f"pod/{name}")
-        container_id = found["status"]["containerStatuses"][0]["containerID"].partition("//")[2]
-        self._path = f"kubepods/{found['status']['qosClass'].lower()}/pod{found['metadata']['uid']}/{container_id}"
-
-    def read(self, file):
-        return Path("/sys/fs/cgroup", file.partition(".")[0], self._path, file).read_text()
-
-    def quota(self):
-        return int(self.read("cpu.cfs_quota_us"))
-
-    def limits(self):
-        return self.quota(), int(self.read("memory.limit_in_bytes"))
-
-
 @pytest.fixture
 def shop(namespace):
     """It runs the online pod `web`, in a namespace that may borrow. Nothing in a test may touch that pod."""
@@ -83,7 +65,7 @@ def shop(namespace):
     resources = {"requests": {"cpu": "500m", "memory": "1Mi"}, "limits": {"cpu": "2", "memory": "2Gi"}}
     mount, volume = {"name": "heap", "mountPath": "/heap"}, {"name": "heap", "emptyDir": {"medium": "Memory"}}
     namespace.run(pod("web", container(resources=resources, volumeMounts=[mount]), volumes=[volume]))
-    version, cgroup = namespace.get("pod/web")["metadata"]["resourceVersion"], Cgroup(namespace, "web")
+    version, cgroup = namespace.get("pod/web")["metadata"]["resourceVersion"], PodCgroup(namespace, "web")
     yield namespace
     after = namespace.get("pod/web")["metadata"]["resourceVersion"], cgroup.limits()
     namespace.kubectl("delete", "pod/web", "--now")
@@ -124,7 +106,7 @@ def test_a_pending_batch_pod_runs_on_lent_capacity_within_its_limits_and_gives_w
 
     release.apply(colocation=ACTIVE)
     eventually(lambda: all(each["status"]["phase"] == "Running" for each in batch.get("pods")["items"]), 120, 2)
-    greedy, big = Cgroup(batch, "greedy"), Cgroup(batch, "big")
+    greedy, big = PodCgroup(batch, "greedy"), PodCgroup(batch, "big")
     eventually(lambda: (greedy.limits(), big.limits()) == ((10_000, 64 * MI), (110_000, 64 * MI)), 60)
     batch.kubectl("exec", "big", "--", "sh", "-c", "dd if=/dev/zero of=/dev/null bs=100M count=1 || true")
     assert "oom_kill 0" not in big.read("memory.oom_control")
@@ -217,7 +199,7 @@ def test_after_cleanup_a_running_agent_lends_no_more_and_the_mode_may_change_wit
 def test_an_uninstall_without_hooks_lifts_throttles_and_cleanup_does_the_rest(release, shop, batch):
     release.apply(colocation=ACTIVE | {"throttle_hold": "1h"})
     batch.run(pod("job", container(resources=lent("1200"))))
-    job = Cgroup(batch, "job")
+    job = PodCgroup(batch, "job")
     with surge(shop):
         eventually(lambda: 0 < job.quota() < 120_000, 60)
     release.uninstall("--no-hooks")

@@ -5,11 +5,14 @@ import importlib.util
 import pytest
 
 from collector.controller.feature import FEATURES
+from tests.support.cluster import temporary_namespace
 from tests.support.controller import ControllerRelease
 from tests.support.release import temporary_release
 
 SHARING = {
     "mode": "active",
+    "labels": {"shared": "slice"},
+    "hold": "2s",
 }
 
 RIGHTSIZING = {
@@ -22,8 +25,15 @@ AMPLIFICATION = {
 
 
 @pytest.fixture(scope="package")
-def release(image, tmp_path_factory):
-    switches = {"sharing": SHARING, "rightsizing": RIGHTSIZING, "amplification": AMPLIFICATION}
+def group_namespace():
+    with temporary_namespace() as made:
+        yield made
+
+
+@pytest.fixture(scope="package")
+def release(image, group_namespace, tmp_path_factory):
+    sharing = SHARING | {"namespace": group_namespace.name}
+    switches = {"sharing": sharing, "rightsizing": RIGHTSIZING, "amplification": AMPLIFICATION}
     with temporary_release(image, tmp_path_factory.mktemp("state")) as made:
         made.values |= {name: each for name, each in switches.items() if importlib.util.find_spec(FEATURES[name])}
         made.values["controller"] = {"settings": {"lease_duration": "6s"}, "resources": {"requests": {"cpu": "10m"}}}
