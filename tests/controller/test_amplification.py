@@ -35,9 +35,8 @@ def node_json(cpu="8", annotations=None, name="node-1"):
 
 
 def configure(api, cpu=None, **data):
-    data = (
-        {AMPLIFICATION_KEY: json.dumps({"enable": True, "resourceAmplificationRatio": {"cpu": cpu}})} if cpu else data
-    )
+    if cpu:
+        data[AMPLIFICATION_KEY] = json.dumps({"enable": True, "resourceAmplificationRatio": {"cpu": cpu}})
     api.put("configmaps", {"metadata": {"name": "cgpulse-amplification", "namespace": "cgpulse"}, "data": data})
 
 
@@ -82,7 +81,8 @@ async def test_bad_json_is_told_on_the_config_map_and_a_new_node_gets_the_last_g
     async with amplifying(api) as controller:
         await until(lambda: nodes_that_are(controller, "amplified") == 1)
         configure(api, **{AMPLIFICATION_KEY: "{"})
-        (event,) = await until(lambda: events(api, "ResourceAmplificationCfgUnmarshalFailed"))
+        await until(lambda: events(api, "ResourceAmplificationCfgUnmarshalFailed"))
+        (event,) = api.written("/events")
         assert (event["type"], event["involvedObject"]["kind"]) == ("Warning", "ConfigMap")
         api.put("nodes", node_json(name="node-2"))
         await until(lambda: annotations(api, "node-2").get(RATIO_ANNOTATION) == '{"cpu":2.00}')
