@@ -1,6 +1,7 @@
 """A usage summary as bytes: `cgpU`, a version byte, and a zlib stream of MessagePack, whose checksum finds damage."""
 
 import zlib
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -24,31 +25,31 @@ class NewerCheckpoint(BadCheckpoint):
     """Written by a later version, so not to be overwritten."""
 
 
-class _Histogram(msgspec.Struct, array_like=True):
-    epoch: int
-    weights: bytes
+class _Numbers(msgspec.Struct, array_like=True):
+    """A histogram's epoch and weights, or the last slot and the values of peaks."""
+
+    time: Annotated[int, msgspec.Meta(ge=0, lt=2**35)]
+    packed: bytes
 
 
 class _Sampled(msgspec.Struct, array_like=True):
     sampling: Sampling
-    closed: _Histogram
+    closed: _Numbers
     open: dict[str, OpenSample]
     start: float
     end: float
 
 
 class _Summary(msgspec.Struct, array_like=True):
-    last_hour: int
-    hourly: bytes
+    peaks: list[_Numbers]
     minutes: dict[Resource, bytes]
-    cpu_histograms: list[_Histogram]
+    cpu_histograms: list[_Numbers]
     sampled: list[_Sampled]
 
 
 def to_bytes(usage: UsageSummary) -> bytes:
     stored = _Summary(
-        usage.last_hour,
-        _pack(usage.hourly),
+        [_Numbers(peaks.last, _pack(peaks.values)) for peaks in (usage.hourly, usage.bursts)],
         {resource: bits.to_bytes((bits.bit_length() + 7) // 8) for resource, bits in usage.minutes.items()},
         [_store(histogram) for histogram in usage.cpu_histograms],
         [_Sampled(s.sampling, _store(s.closed), s.open, s.start, s.end) for s in usage.sampled.values()],
@@ -75,8 +76,8 @@ def from_bytes(data: bytes) -> UsageSummary:
 
 def _restore(stored: _Summary) -> UsageSummary:
     usage = UsageSummary(entry.sampling for entry in stored.sampled)
-    usage.last_hour = stored.last_hour
-    usage.hourly[:] = _unpack(stored.hourly).reshape(usage.hourly.shape)
+    for peaks, numbers in zip((usage.hourly, usage.bursts), stored.peaks, strict=True):
+        peaks.last, peaks.values[:] = numbers.time, _unpack(numbers.packed).reshape(peaks.values.shape)
     usage.minutes = {resource: int.from_bytes(stored.minutes[resource]) for resource in RESOURCES}
     for histogram, weights in zip(usage.cpu_histograms, stored.cpu_histograms, strict=True):
         _load(histogram, weights)
@@ -86,13 +87,14 @@ def _restore(stored: _Summary) -> UsageSummary:
     return usage
 
 
-def _store(histogram: Histogram) -> _Histogram:
-    return _Histogram(histogram.epoch, _pack(histogram.weights))
+def _store(histogram: Histogram) -> _Numbers:
+    return _Numbers(histogram.epoch, _pack(histogram.weights))
 
 
-def _load(histogram: Histogram, stored: _Histogram) -> None:
-    histogram.epoch = stored.epoch
-    histogram.weights[:] = _unpack(stored.weights).reshape(histogram.weights.shape)
+def _load(histogram: Histogram, stored: _Numbers) -> None:
+    histogram.epoch, histogram.weights = stored.time, _unpack(stored.packed).astype(np.float64)
+    if not 0 < len(histogram.weights) <= histogram.buckets.count:
+        raise ValueError("not this histogram's weights")
 
 
 def _pack(numbers: NDArray[np.floating]) -> bytes:

@@ -30,14 +30,17 @@ class Buckets:
 
 
 class Histogram:
-    """A sample's weight halves with each half-life of its age. `weights` are as of the start of half-life `epoch`."""
+    """A sample's weight halves with each half-life of its age.
+
+    `weights` are as of the start of half-life number `epoch`, and end at the highest bucket that was ever used.
+    """
 
     __slots__ = ("buckets", "epoch", "half_life", "weights")
 
     def __init__(self, buckets: Buckets, half_life: float) -> None:
         self.buckets, self.half_life = buckets, half_life
         self.epoch = 0
-        self.weights = np.zeros(buckets.count)
+        self.weights = np.zeros(1)
 
     def add(self, times: Array, buckets: NDArray[np.intp], weight: float, newest: float) -> None:
         """`newest` is no earlier than any of the times."""
@@ -45,7 +48,10 @@ class Histogram:
         if epoch > self.epoch:
             self.weights *= 2.0 ** (self.epoch - epoch)
             self.epoch = epoch
-        np.add.at(self.weights, buckets, np.exp2(times / self.half_life + (math.log2(weight) - self.epoch)))
+        added = np.bincount(buckets, np.exp2(times / self.half_life + (math.log2(weight) - self.epoch)))
+        if len(added) > len(self.weights):
+            self.weights = np.pad(self.weights, (0, len(added) - len(self.weights)))
+        self.weights[: len(added)] += added
 
     def copy(self) -> "Histogram":
         twin = Histogram(self.buckets, self.half_life)

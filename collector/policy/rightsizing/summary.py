@@ -11,16 +11,18 @@ from numpy.typing import ArrayLike, NDArray
 from collector.errors import UserError
 from collector.policy.resources import RESOURCES, Resource
 from collector.policy.rightsizing.histogram import Array, Buckets, Histogram
+from collector.policy.rightsizing.peaks import Peaks
 from collector.policy.rightsizing.sampled import SampledHistogram, Sampling
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
-HOURS = 15 * 24
+DAYS = 15
 MAX_STEP = HOUR
 DEFAULT_SAMPLINGS = (Sampling("cpu"), Sampling("memory"))
-CPU_BUCKETS = Buckets(0.1, 1.04, 330)  # To 1,000 cores.
-CPU_HALF_LIVES = (2 * HOUR, DAY, 7 * DAY)
+CPU_BUCKETS = Buckets(0.1, 1.02, 617)  # To 1,000 cores.
+CPU_HALF_LIVES = (30 * MINUTE, 6 * HOUR, 7 * DAY)
 
 _QUOTA_PERIOD = 0.1  # The kubelet's default, in seconds.
+_SATURATED = 0.9  # Of the limit.
 _MAX_TIME = 2.0**35  # Past the year 3000, so probably not in seconds.
 _MAX_VALUE = 2.0**60
 
@@ -30,11 +32,7 @@ class Hourly(IntEnum):
 
     MEMORY = 0
     CPU_MEAN = 1
-    CPU_P95 = 2
-    CPU_PEAK = 3
-    CPU_WANTED = 4  # What a throttled container would have used.
-    THROTTLED_SHARE = 5
-    OOM_BASE = 6  # At a kill, the larger of the request and the working set.
+    OOM_BASE = 2  # At a kill, the larger of the request and the working set.
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,11 +56,11 @@ class UsageSummary:
     Its 15 days end at its newest row, so a workload that is scaled to zero keeps what was learned.
     """
 
-    __slots__ = ("cpu_histograms", "hourly", "last_hour", "minutes", "sampled")
+    __slots__ = ("bursts", "cpu_histograms", "hourly", "minutes", "sampled")
 
     def __init__(self, samplings: Iterable[Sampling] = DEFAULT_SAMPLINGS) -> None:
-        self.last_hour = 0
-        self.hourly = np.full((len(Hourly), HOURS), np.nan, np.float32)  # Oldest first, up to `last_hour`.
+        self.hourly = Peaks(len(Hourly), DAYS * 24, HOUR)
+        self.bursts = Peaks(4, DAYS + 1, DAY)  # The fields of `CpuBursts`.
         self.minutes: dict[Resource, int] = dict.fromkeys(RESOURCES, 0)  # A bit for each covered minute of `hourly`.
         self.cpu_histograms = tuple(Histogram(CPU_BUCKETS, half_life) for half_life in CPU_HALF_LIVES)
         self.sampled = {sampling: SampledHistogram(sampling) for sampling in samplings}
@@ -90,21 +88,25 @@ class UsageSummary:
         """
         if not 0 < step <= MAX_STEP:
             raise UserError(f"Cannot size from rows that are {step:g} s apart. Give a row at least every hour.")
-        rows = _Rows(times, now)
-        if not len(rows.times):
+        rows = _Rows(times, columns or {}, now)
+        if not len(times := rows.times):
             return
-        self._advance(int(rows.times[-1] // HOUR))
-        cpu, memory = rows.column(cpu_cores) * 1000, rows.column(memory_bytes)
-        for resource, values in zip(RESOURCES, (cpu, memory), strict=True):
-            known = values == values
-            if known.all():
-                self._add_usage(resource, rows.times, values, step, replica)
-            elif known.any():
-                self._add_usage(resource, rows.times[known], values[known], step, replica)
-        figures = {Hourly.MEMORY: memory, Hourly.CPU_MEAN: cpu}
+        self._advance(times[-1])
+        cpu, memory = rows.checked(cpu_cores) * 1000, rows.checked(memory_bytes)
+        base = np.where(rows["oom_kills"] > 0, np.fmax(rows["memory_request_bytes"], memory), np.nan)
+        self.hourly.add(times, np.array([memory, cpu, base]))
         if columns:
-            figures |= _fast_figures(rows, columns, memory)
-        self._raise_hours(rows.times, figures)
+            self.bursts.add(times, _bursts(rows))
+        for resource, values in zip(RESOURCES, (cpu, memory), strict=True):
+            known = np.flatnonzero(values == values)
+            if not len(known):
+                continue
+            kept = known if len(known) < len(times) else slice(None)
+            self._add_usage(resource, times[kept], values[kept], step, replica)
+            if resource == "cpu":
+                buckets = CPU_BUCKETS.of((_demand(rows, cpu, step) if columns else cpu)[kept])
+                for histogram in self.cpu_histograms:
+                    histogram.add(times[kept], buckets, step / MINUTE, times[known[-1]])
 
     def add_oom_kill(self, time: float, request_bytes: float | None, peak_bytes: float | None = None) -> None:
         """For a kill that is known from elsewhere, such as a pod's status. Adding it again changes nothing."""
@@ -119,7 +121,7 @@ class UsageSummary:
         """The start of the first covered minute and the end of the last."""
         if not (bits := self._minutes(resource)):
             return None
-        start = self._first_hour * HOUR
+        start = self.hourly.first * HOUR
         return start + ((bits & -bits).bit_length() - 1) * MINUTE, start + bits.bit_length() * MINUTE
 
     def span_seconds(self, resource: Resource | None = None) -> int:
@@ -128,13 +130,13 @@ class UsageSummary:
 
     def highest(self, figure: Hourly, since: float = 0) -> float | None:
         """Over the hours that end after `since`."""
-        hours = self.hourly[figure, max(int(since // HOUR) - self._first_hour, 0) :]
+        hours = self.hourly.values[figure, max(int(since // HOUR) - self.hourly.first, 0) :]
         value = float(np.fmax.reduce(hours, initial=np.nan))
         return None if math.isnan(value) else value
 
     def daily(self, figure: Hourly) -> NDArray[np.float32]:
         """The highest in each 24 hours, the latest first. NaN where there is none."""
-        return np.asarray(np.fmax.reduce(self.hourly[figure].reshape(-1, 24), axis=1)[::-1])
+        return np.asarray(np.fmax.reduce(self.hourly.values[figure].reshape(-1, 24), axis=1)[::-1])
 
     @property
     def memory_peak(self) -> int | None:
@@ -144,47 +146,25 @@ class UsageSummary:
     @property
     def cpu_bursts(self) -> CpuBursts | None:
         """None without fast samples."""
-        highest = np.fmax.reduce(self.hourly[Hourly.CPU_P95 : Hourly.THROTTLED_SHARE + 1], axis=1).tolist()
-        p95, peak, wanted, share = (None if math.isnan(value) else value for value in highest)
+        highest = np.fmax.reduce(self.bursts.values, axis=1).tolist()
+        peak, p95, wanted, share = (None if math.isnan(value) else value for value in highest)
         if peak is None:
             return None
         return CpuBursts(whole(peak), None if p95 is None else whole(p95), whole(max(peak, wanted or 0)), share)
 
-    @property
-    def _first_hour(self) -> int:
-        return self.last_hour - HOURS + 1
-
     def _minutes(self, resource: Resource | None) -> int:
         return self.minutes[resource] if resource else self.minutes["cpu"] | self.minutes["memory"]
 
-    def _advance(self, hour: int) -> None:
-        if hour > self.last_hour:
-            passed = min(hour - self.last_hour, HOURS)
-            self.hourly[:, :-passed] = self.hourly[:, passed:]
-            self.hourly[:, -passed:] = np.nan
-            self.minutes = {name: bits >> (hour - self.last_hour) * 60 for name, bits in self.minutes.items()}
-            self.last_hour = hour
+    def _advance(self, time: float) -> None:
+        if hours := self.hourly.advance(time):
+            self.bursts.advance(time)
+            self.minutes = {resource: bits >> hours * 60 for resource, bits in self.minutes.items()}
 
     def _add_usage(self, resource: Resource, times: Array, values: Array, step: float, replica: str) -> None:
-        self.minutes[resource] |= _minute_bits(times, step, self._first_hour * 60)
-        if resource == "cpu":
-            buckets = CPU_BUCKETS.of(values)
-            for histogram in self.cpu_histograms:
-                histogram.add(times, buckets, step / MINUTE, times[-1])
+        self.minutes[resource] |= _minute_bits(times, step, self.hourly.first * 60)
         for sampling, sampled in self.sampled.items():
             if sampling.resource == resource:
                 sampled.add(times, values, step, replica)
-
-    def _raise_hours(self, times: Array, figures: dict[Hourly, Array]) -> None:
-        first, last = (int(time // HOUR) - self._first_hour for time in (times[0], times[-1]))
-        hours = np.arange(max(first, 0), last + 1)
-        if not len(hours):
-            return
-        starts = times.searchsorted((hours + self._first_hour) * HOUR)
-        has_rows = np.diff(starts, append=len(times)) > 0
-        cells = np.array(list(figures))[:, None], hours[has_rows]
-        peaks = np.fmax.reduceat(np.array(list(figures.values())), starts[has_rows], axis=1)
-        self.hourly[cells] = np.fmax(self.hourly[cells], peaks)
 
 
 def step_of(times: ArrayLike) -> float:
@@ -202,11 +182,12 @@ def whole(amount: float, unit: int = 1) -> int:
 class _Rows:
     """Puts columns in order of time, without the rows whose time is no use."""
 
-    def __init__(self, times: ArrayLike, now: float) -> None:
+    def __init__(self, times: ArrayLike, columns: Mapping[str, ArrayLike], now: float) -> None:
         given = np.asarray(times, dtype=np.float64)
         if given.ndim != 1:
             raise UserError("The times are not one list of numbers. Give a time in seconds for each row.")
-        self._count = len(given)
+        self._count, self._columns = len(given), columns
+        self._read: dict[str, Array] = {}
         self._order: slice | NDArray[np.intp] = slice(None)
         latest = min(now, _MAX_TIME)
         if len(given) and not (given[0] >= 0 and given[-1] <= latest and (given[:-1] <= given[1:]).all()):
@@ -214,7 +195,12 @@ class _Rows:
             self._order = usable[given[usable].argsort(kind="stable")]
         self.times = given[self._order]
 
-    def column(self, given: ArrayLike | None) -> Array:
+    def __getitem__(self, name: str) -> Array:
+        if name not in self._read:
+            self._read[name] = self.checked(self._columns.get(name))
+        return self._read[name]
+
+    def checked(self, given: ArrayLike | None) -> Array:
         """With NaN for whatever is negative or infinite."""
         if given is None:
             return np.full(len(self.times), np.nan)
@@ -240,20 +226,19 @@ def _minute_bits(times: Array, step: float, first_minute: int) -> int:
     return bits << shift if shift >= 0 else bits >> -shift
 
 
-def _fast_figures(rows: _Rows, columns: Mapping[str, ArrayLike], memory: Array) -> dict[Hourly, Array]:
-    def column(name: str) -> Array:
-        return rows.column(columns.get(name))
-
-    limit, throttled = column("cpu_limit_cores"), column("cpu_throttled_periods")
+def _bursts(rows: _Rows) -> Array:
+    limit, throttled = rows["cpu_limit_cores"], rows["cpu_throttled_periods"]
     # An interval that straddles two quota periods can show up to twice the limit, which is not a need for more.
-    p95, peak = (np.minimum(column(f"cpu_{name}_cores"), np.fmin(limit, np.inf)) for name in ("p95", "peak"))
+    ceiling = np.fmin(limit, np.inf)
+    peak, p95 = np.minimum(rows["cpu_peak_cores"], ceiling), np.minimum(rows["cpu_p95_cores"], ceiling)
     # Throttled time is summed over CPUs, so over the throttled periods it gives the cores that stood waiting.
-    waiting = column("cpu_throttled_seconds") / np.where(throttled > 0, throttled * _QUOTA_PERIOD, np.nan)
-    base = np.fmax(column("memory_request_bytes"), memory)
-    return {
-        Hourly.CPU_P95: p95 * 1000,
-        Hourly.CPU_PEAK: peak * 1000,
-        Hourly.CPU_WANTED: (np.where(limit > 0, limit, peak) + waiting) * 1000,
-        Hourly.THROTTLED_SHARE: np.minimum(throttled / np.maximum(column("cpu_periods"), 1), 1),
-        Hourly.OOM_BASE: np.where(column("oom_kills") > 0, base, np.nan),
-    }
+    waiting = rows["cpu_throttled_seconds"] / np.where(throttled > 0, throttled * _QUOTA_PERIOD, np.nan)
+    wanted = np.where(limit > 0, limit, peak) + waiting
+    share = np.minimum(throttled / np.maximum(rows["cpu_periods"], 1), 1)
+    return np.array([peak * 1000, p95 * 1000, wanted * 1000, share])
+
+
+def _demand(rows: _Rows, cpu: Array, step: float) -> Array:
+    """Throttled work is only put off, so the mean is true, unless it is at the limit. Then what waited counts too."""
+    waited = np.minimum(rows["cpu_throttled_seconds"] * (1000 / step), cpu)
+    return np.where((cpu >= rows["cpu_limit_cores"] * (1000 * _SATURATED)) & (waited > 0), cpu + waited, cpu)
