@@ -28,6 +28,7 @@ class Advertisement:
         self._api = api
         self._marker = marker
         self._written: tuple[Node | None, Node] | None = None  # What the watch showed then, and what the write made.
+        self._sent = UNSTATED
         self._pretended: dict[str, str] = {}
         self._retry_at = -math.inf
         self._retry_seconds = FIRST_RETRY_SECONDS
@@ -55,6 +56,15 @@ class Advertisement:
         node = self.node
         return node is not None and node.lent_capacity == node.lent_allocatable == UNSTATED
 
+    def is_echo(self, old: Node | None, new: Node | None) -> bool:
+        """Whether the watch shows nothing new but the figures that were sent last. It may be quicker than the reply."""
+        if (
+            not (old and new)
+            or replace(new, lent_capacity=old.lent_capacity, lent_allocatable=old.lent_allocatable) != old
+        ):
+            return False
+        return new.lent_capacity == new.lent_allocatable == self._sent.otherwise(old.lent_capacity)
+
     async def write(self, patch: Json, decision: Decision) -> bool:
         """Whether it is done. After a failure it does nothing for a growing while."""
         if time.monotonic() < self._retry_at:
@@ -80,11 +90,14 @@ class Advertisement:
 
     def _note_sync(self) -> None:
         self._caught_up_at = time.monotonic() + CATCH_UP_SECONDS
+        self._written = None  # A new list shows no change if our write was undone meanwhile.
+        self._retry_at, self._retry_seconds = -math.inf, FIRST_RETRY_SECONDS  # The outage may be over.
 
     async def _send(self, patch: Json) -> None:
         try:
             if any(value not in (None, "0") for value in patch["status"]["capacity"].values()):
                 self._marker.set()
+            self._sent = self.profile.read(patch["status"]["capacity"])
             before, reply = self._cluster.node, await self._api.patch_node_status(patch)
             if cause := refusal(reply, "patch nodes/status"):
                 raise WriteFailed(cause)

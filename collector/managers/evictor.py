@@ -6,6 +6,7 @@ from collections import Counter
 from collector.actuator.actuator import Actuator, Decision, Vanished, WriteFailed
 from collector.actuator.api import ApiWriter, refusal
 from collector.managers.advertisement import Advertisement
+from collector.managers.hurrier import Hurrier
 from collector.managers.lender import Lender
 from collector.managers.memory import Memory
 from collector.managers.view import View
@@ -30,6 +31,7 @@ class Evictor:
         advertisement: Advertisement,
         lender: Lender,
         memory: Memory,
+        hurrier: Hurrier,
         settings: EvictionSettings,
     ) -> None:
         self.reason = _NO_BORROWERS
@@ -40,6 +42,7 @@ class Evictor:
         self._advertisement = advertisement
         self._lender = lender
         self._memory = memory
+        self._hurrier = hurrier
         self._settings = settings
         self._state = ReclaimState()
         self._named: set[str] = set()  # The pods that a dry run has named in this shortage.
@@ -54,8 +57,11 @@ class Evictor:
         async with asyncio.TaskGroup() as tasks:
             has_fallen = False
             while True:
-                if evictions := await self._plan(has_fallen):
+                pressure = await self._fresh_pressure(has_fallen)
+                if evictions := self._plan(pressure):
                     tasks.create_task(self._carry_out(evictions))  # Watching goes on while the API server answers.
+                for borrower, reason in self._hurrier.pick(pressure):
+                    tasks.create_task(self._hurrier.kill(borrower, reason))
                 placed, has_fallen = Ledger.of(self._view.pods).total, False
                 if placed.memory:
                     has_fallen = await self._memory.watch(PASS_SECONDS)
@@ -67,14 +73,17 @@ class Evictor:
                     self._has_borrowers.clear()
                     await self._has_borrowers.wait()
 
-    async def _plan(self, has_fallen: bool) -> tuple[Eviction, ...]:
-        view, actuator = self._view, self._actuator
-        held = Ledger.of(view.pods).total.memory - self.leaving().memory
+    async def _fresh_pressure(self, has_fallen: bool) -> Pressure:
+        held = Ledger.of(self._view.pods).total.memory
         pressure = None if has_fallen else self._pressure()
         # A second-old figure for the node still holds the memory of a borrower that has ended since.
         if pressure is None or (pressure.room.memory is not None and pressure.room.memory < held):
             await self._memory.refresh()
             pressure = self._pressure()
+        return pressure
+
+    def _plan(self, pressure: Pressure) -> tuple[Eviction, ...]:
+        view, actuator = self._view, self._actuator
         plan = plan_evictions(
             view.pods, pressure, self._state, view.now(), dry_run=actuator.is_dry_run, settings=self._settings
         )
@@ -97,8 +106,12 @@ class Evictor:
         cpu = room(view.ceiling.amounts, view.live(PASS_SECONDS), now, view.settings).cpu
         online = LiveUsage(now, memory=memory.online) if memory else None
         left = Stated(cpu, room(view.ceiling.amounts, online, now, view.settings).memory)
-        if not self._advertisement.is_watched:  # The ledger may be wrong, so only what cannot wait is done.
-            left = Stated(memory=left.memory) if memory and memory.node.urgency(self._settings) else UNSTATED
+        # Unwatched, the ledger may be wrong, so only what cannot wait is done.
+        if memory and left.memory is not None and memory.node.urgency(self._settings):
+            ahead = min(left.memory, memory.node.room_ahead(memory.online, self._settings))
+            left = Stated(cpu if self._advertisement.is_watched else None, ahead)
+        elif not self._advertisement.is_watched:
+            left = UNSTATED
         return Pressure(left, view.borrowed("cpu"), memory.borrowed if memory else {}, memory.node if memory else None)
 
     async def _carry_out(self, evictions: tuple[Eviction, ...]) -> None:

@@ -14,7 +14,7 @@ from collector.managers.predictions import Predictions
 from collector.managers.view import View
 from collector.policy.ledger import Ledger
 from collector.policy.lending import LendingPlan, LendingState, LiveUsage, plan_lending, withdrawal_patch
-from collector.policy.nodes import LENDING_ANNOTATION
+from collector.policy.nodes import LENDING_ANNOTATION, Node
 from collector.policy.notice import Notice
 from collector.policy.pods import Pod
 from collector.policy.resources import NOTHING, UNSTATED, Amounts, Stated, in_base_units
@@ -65,7 +65,7 @@ class Lender:
         self._has_written = False
         cluster = view.cluster
         cluster.pods.on_changed.append(self._note_pod)
-        cluster.nodes.on_changed.append(lambda old, new: self._pacer.wake())
+        cluster.nodes.on_changed.append(self._note_node)
         for mirror in (cluster.pods, cluster.nodes):
             mirror.on_sync_changed.append(self._pacer.wake)
 
@@ -146,7 +146,8 @@ class Lender:
         forecast = self._predictions.peak()
         if None in (forecast.cpu, forecast.memory):  # An object that goes missing must not raise what is lent.
             forecast = forecast.otherwise(await self._forecaster.bounds(settings.forecast_window))
-        self._forecast, self._forecast_at = forecast, now
+        if None not in (forecast.cpu, forecast.memory):  # Without samples there is none, which must not count as 0.
+            self._forecast, self._forecast_at = forecast, now
 
     def _warn(self, warnings: tuple[Notice, ...]) -> None:
         for warning in warnings:
@@ -154,6 +155,11 @@ class Lender:
                 self._actuator.note(Decision("lending", self._view.root, warning.message))
                 self._actuator.announce(warning)
         self._warnings = warnings
+
+    def _note_node(self, old: Node | None, new: Node | None) -> None:
+        # While pods are leaving there is no dead band, so the echo of each write would lead to the next.
+        if not self._advertisement.is_echo(old, new):
+            self._pacer.wake()
 
     def _note_pod(self, old: Pod | None, new: Pod | None) -> None:
         if Ledger.of([old] if old else []) != Ledger.of([new] if new else []):

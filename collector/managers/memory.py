@@ -31,12 +31,21 @@ class Measured(NamedTuple):
     node: NodeMemory
 
 
+class _Point(NamedTuple):
+    at: float
+    used: float
+    online: float
+
+    def rise_since(self, past: "_Point") -> float:
+        return (self.online - past.online) / (self.at - past.at)
+
+
 class Memory:
     def __init__(self, view: View, proc_root: Path) -> None:
         self._view = view
         self._sampler = view.session.sampler
         self._meminfo = proc_root / "meminfo"
-        self._trend = deque[tuple[float, float]](maxlen=64)  # When, and how much was used.
+        self._trend = deque[_Point](maxlen=128)
 
     async def watch(self, seconds: float) -> bool:
         """Returns after that long, or with True as soon as memory has fallen notably."""
@@ -67,11 +76,18 @@ class Memory:
             return None
         # The working set leaves out some of the kernel's own memory, which is just as gone.
         used, at = max((working_set, read_at), (total - self._kernel_estimate(), now))
-        past = next((each for each in reversed(self._trend) if at - each[0] >= TREND_SECONDS), None)
-        falling = (used - past[1]) / (at - past[0]) if past else 0
-        self._trend.append((at, used))
-        available, borrowed = max(0, total - used), view.borrowed("memory")
-        return Measured(max(0, used - sum(borrowed.values())), borrowed, NodeMemory(total, available, falling))
+        borrowed = view.borrowed("memory")
+        newest = _Point(at, used, max(0, used - sum(borrowed.values())))
+        past = self._before(newest)
+        earlier = past and self._before(past)
+        self._trend.append(newest)
+        falling = (used - past.used) / (at - past.at) if past else 0
+        # Evicting ahead of a shortage takes a rise that has lasted for two spans, which no single allocation does.
+        rising = min(newest.rise_since(past), past.rise_since(earlier)) if past and earlier else 0
+        return Measured(newest.online, borrowed, NodeMemory(total, max(0, total - used), falling, rising))
+
+    def _before(self, point: _Point) -> _Point | None:
+        return next((each for each in reversed(self._trend) if point.at - each.at >= TREND_SECONDS), None)
 
     def _allocatable(self) -> int:
         """Pods are killed at about this much, whatever the machine has."""

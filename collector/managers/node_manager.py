@@ -13,16 +13,18 @@ from collector.history.archive import Archive
 from collector.managers.advertisement import Advertisement
 from collector.managers.evictor import Evictor
 from collector.managers.forecaster import Forecaster
+from collector.managers.hurrier import Hurrier
 from collector.managers.lender import Lender
 from collector.managers.memory import Memory
 from collector.managers.predictions import Predictions
 from collector.managers.report import Report
 from collector.managers.sight import blindness
 from collector.managers.view import View
+from collector.runtime.cri import Cri
 
 
 class NodeManager:
-    def __init__(self, settings: Settings, view: View, actuator: Actuator, archive: Archive) -> None:
+    def __init__(self, settings: Settings, view: View, actuator: Actuator, archive: Archive, cri: Cri | None) -> None:
         own, node_name = settings.colocation, settings.node_name
         api = ApiWriter(view.cluster.client, node_name)
         kube_events = KubeEvents(api, node_name)
@@ -32,7 +34,8 @@ class NodeManager:
         predictions = Predictions(view, actuator, api, forecaster, own, node_name)
         is_blind = functools.partial(blindness, view)
         lender = Lender(view, actuator, advertisement, memory, forecaster, predictions, is_blind, own)
-        evictor = Evictor(view, actuator, api, advertisement, lender, memory, own.for_eviction)
+        hurrier = Hurrier(view, actuator, cri, own.for_eviction)
+        evictor = Evictor(view, actuator, api, advertisement, lender, memory, hurrier, own.for_eviction)
         self.report = Report(view, advertisement, lender, evictor, own)
         self.loops: list[Callable[[], Coroutine[Any, Any, None]]] = [kube_events.run, lender.run, evictor.run]
         self.loops += predictions.loops()

@@ -47,7 +47,7 @@ class Switches:
         ]
         self.node_manager = None
         if mode := settings.switches.get("colocation"):
-            self.node_manager = NodeManager(settings, view, actuators[mode], archive)
+            self.node_manager = NodeManager(settings, view, actuators[mode], archive, cri)
             registry.register(self.node_manager.report)
             self._loops += self.node_manager.loops
         if mode := settings.switches.get("amplification"):

@@ -5,7 +5,7 @@ must end in `eviction_api.after_reply` or in `ReclaimState.without`. Further pas
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from collector.policy.enforcement import desired_memory_limit
@@ -16,6 +16,7 @@ from collector.policy.pods import Pod
 from collector.policy.resources import NOTHING, RESOURCES, Amounts, Resource, Stated, describe
 
 CRITICAL_PRIORITY = 2_000_000_000
+HANDLING_SECONDS = 2  # What an eviction takes besides its grace period: seeing the need, the API server, the kubelet.
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +47,7 @@ class NodeMemory:
     total: float
     available: float
     falling_per_second: float = 0
+    online_rising_per_second: float = 0
 
     def urgency(self, settings: EvictionSettings = DEFAULTS) -> str | None:
         """Why memory cannot wait, if it cannot. Cheap enough for every sweep."""
@@ -54,6 +56,14 @@ class NodeMemory:
         if self.falling_per_second > 0 and self.available <= self.falling_per_second * settings.memory_grace:
             return f"the node's memory would run out in {self.available / self.falling_per_second:.1f} s"
         return None
+
+    def room_ahead(self, online: float, settings: EvictionSettings = DEFAULTS) -> int:
+        """What an online surge will leave of the node by the time that an eviction begun now has freed anything.
+
+        The reserve is all the warning that `room` gives, and a fast surge crosses it within the grace period.
+        """
+        rising = max(0, min(self.online_rising_per_second, self.falling_per_second))  # Not a borrower's start or end.
+        return max(0, math.floor(self.total - online - rising * (settings.urgent_pod_grace + HANDLING_SECONDS)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,9 +173,45 @@ def plan_evictions(
     return EvictionPlan(evictions, state.leaving(borrowers), reason, state, notices)
 
 
+def pods_to_hurry(
+    pods: Collection[Pod],
+    pressure: Pressure,
+    terminating_since: Mapping[str, float],
+    now: float,
+    settings: EvictionSettings = DEFAULTS,
+) -> dict[str, str]:
+    """By UID, why a terminating borrower may not use the rest of its grace period.
+
+    `plan_evictions` counts on their memory coming free, which in an emergency is too late.
+    """
+    urgency, room = pressure.memory and pressure.memory.urgency(settings), pressure.room.memory
+    if not urgency or room is None:
+        return {}
+    ending = [pod for pod in pods if pod.uid in terminating_since and not (pod.is_finished or _is_protected(pod))]
+    held, reasons = Ledger.of(pods).total.memory, {}
+    for pod in _in_order(ending, "memory", pressure):
+        if held <= room:
+            break
+        held -= pod.lent_request.memory
+        if (seconds := now - terminating_since[pod.uid]) >= settings.urgent_pod_grace:
+            reasons[pod.uid] = f"It has been terminating for {seconds:.0f} s, and {urgency}"
+    return reasons
+
+
 def is_evictable(pod: Pod) -> bool:
-    is_protected = pod.mirror_hash or pod.workload.kind == "DaemonSet" or pod.priority >= CRITICAL_PRIORITY
-    return pod.is_borrower and not (is_protected or pod.is_terminating or pod.is_finished)
+    return pod.is_borrower and not (_is_protected(pod) or pod.is_terminating or pod.is_finished)
+
+
+def _is_protected(pod: Pod) -> bool:
+    return bool(pod.mirror_hash) or pod.workload.kind == "DaemonSet" or pod.priority >= CRITICAL_PRIORITY
+
+
+def _in_order(candidates: Iterable[Pod], resource: Resource, pressure: Pressure) -> list[Pod]:
+    used = pressure.cpu_by_container if resource == "cpu" else pressure.memory_by_container
+    pods = [pod for pod in candidates if pod.lent_request[resource] > 0]
+    figures = {pod.key: [used[c.id] for c in pod.containers if c.id and c.id in used] for pod in pods}
+    usage = {key: sum(values) for key, values in figures.items() if values}
+    return ordered_by(pods, by_priority, by_usage(usage), by_start_time)
 
 
 def _without_the_departed(
@@ -237,11 +283,7 @@ class _Picker:
         return uncovered
 
     def _in_order(self, resource: Resource) -> list[Pod]:
-        used = self._pressure.cpu_by_container if resource == "cpu" else self._pressure.memory_by_container
-        pods = [pod for pod in self._candidates.values() if pod.lent_request[resource] > 0]
-        figures = {pod.key: [used[c.id] for c in pod.containers if c.id and c.id in used] for pod in pods}
-        usage = {key: sum(values) for key, values in figures.items() if values}
-        return ordered_by(pods, by_priority, by_usage(usage), by_start_time)
+        return _in_order(self._candidates.values(), resource, self._pressure)
 
     def _pick(self, pod: Pod, resource: Resource, why: str) -> bool:
         settings = self._settings

@@ -44,7 +44,7 @@ class Host:
         status = status | {part: status.get(part, {}) | values for part, values in parts.items()}
         self.api.put("nodes", {"metadata": node["metadata"] | {"annotations": annotations}, "status": status})
 
-    def add_pod(self, name, memory=0, cpuset="", status=None, **resources):
+    def add_pod(self, name, memory=0, cpuset="", status=None, metadata=None, **resources):
         """With one container, whose cgroup holds that much memory."""
         key = self.cri.add_container(self.cri.add_sandbox(name, f"uid-{name}", "batch"), "main")
         self.cri.statuses[key].resources.linux.cpuset_cpus = cpuset
@@ -52,9 +52,10 @@ class Host:
             self.tree.add(path)
         files = {"memory_stat": "inactive_file 0", "cpu_max": "max 100000", "memory_max": "max"}
         self.tree.add(f"{path}/{key}", usage_usec=1, memory=memory, **files)
-        pod = objects.pod_json(name, objects.container(**resources), status=status)
+        pod = objects.pod_json(name, objects.container(**resources), status=status, metadata=metadata)
         pod["status"]["containerStatuses"][0]["containerID"] = f"cri://{key}"
         self.api.put("pods", pod)
+        return key
 
     @property
     def lent(self):

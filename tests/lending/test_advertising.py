@@ -9,7 +9,8 @@ import grpc
 import pytest
 from aiohttp import web
 
-from collector.managers import advertisement, sight
+from collector.managers import advertisement, forecaster, sight
+from collector.policy.resources import UNSTATED
 from tests.support.agent import until
 from tests.support.desk import cgpulse
 from tests.support.history import MIDNIGHT, ONLINE, minute, write_history
@@ -93,6 +94,42 @@ async def test_nothing_is_written_while_the_pods_cannot_be_watched(host):
             host.api.write_refusal = lambda what, body: web.Response(status=503) if what == "eviction" else None
         await until(lambda: len(host.written("status")) > 1)
     assert host.written("status")[1]["status"]["allocatable"] == {"mixer.io/ext-memory": str(9 * GI)}
+
+
+async def test_a_write_that_was_undone_during_an_outage_of_the_watch_is_made_again(host):
+    def accept_and_lose(what, body):
+        if what == "status" and len(host.written("status")) == 1:
+            node = host.api.objects["nodes"]["uid-node"]
+            status = {part: node["status"].get(part, {}) | values for part, values in body["status"].items()}
+            return web.json_response(node | {"status": status})
+        return None
+
+    host.api.write_refusal = accept_and_lose
+    async with host.running():
+        await until(lambda: host.written("events"))
+        host.api.send("nodes", {"type": "ERROR", "object": {"code": 410}})
+        await host.lends(8000, 14 * GI)
+
+
+async def test_the_end_of_an_outage_ends_the_wait_after_a_failed_write(host, monkeypatch):
+    monkeypatch.setattr(advertisement, "FIRST_RETRY_SECONDS", 3600)
+    host.api.write_refusal = lambda what, body: web.Response(status=503)
+    async with host.running():
+        await until(lambda: host.written("status"))
+        with host.watches_broken():
+            await until(lambda: "Cannot watch" in host.problems)
+            host.api.write_refusal = lambda what, body: None
+        await host.lends(8000, 14 * GI)
+
+
+async def test_nothing_is_lent_until_there_is_a_forecast_and_then_at_once(host, monkeypatch):
+    forecast = forecaster._forecast
+    monkeypatch.setattr(forecaster, "_forecast", lambda *arguments: UNSTATED)
+    async with host.running(forecast="history", forecast_refresh=3600):
+        await host.lends(0, 0)
+        monkeypatch.setattr(forecaster, "_forecast", forecast)
+        await until(lambda: host.lent[1])
+    assert host.lent[1] < 11 * GI
 
 
 async def test_nothing_is_written_while_the_watch_is_silent(host, monkeypatch):

@@ -1,15 +1,17 @@
 """Eviction, with replies and shortages that the lab cannot make."""
 
 import asyncio
+import itertools
 import time
 
+import grpc
 import pytest
 from aiohttp import web
 
 from collector.actuator.api import ApiWriter
 from collector.actuator.kube_events import KubeEvents
 from collector.kube.api import connect_plainly
-from collector.managers import evictor, memory
+from collector.managers import evictor, lender, memory
 from collector.policy.eviction_api import Reply
 from collector.policy.notice import Notice
 from tests.support import objects
@@ -17,6 +19,7 @@ from tests.support.agent import until
 from tests.support.objects import GI, MI
 
 NEVER = 3600
+TERMINATING = {"deletionTimestamp": "2027-01-01T00:00:00Z"}
 
 
 def refuse(kind, **response):
@@ -45,6 +48,63 @@ async def test_a_surge_is_met_between_two_passes_from_memavailable_alone(host, m
         host.leave_available(500 * MI)
         await until(host.evicted)
     assert host.written("eviction")[0]["deleteOptions"]["gracePeriodSeconds"] == 2
+
+
+async def test_a_lasting_surge_evicts_before_the_room_is_gone_and_one_large_allocation_does_not(host):
+    host.add_pod("job", lent_memory="4Gi")
+    async with host.running(memory_grace=10):
+        await host.idle(80)
+        host.leave_available(10 * GI)
+        await host.idle(80)
+        assert not host.evicted()
+        for available in range(10 * GI, 4 * GI, -40 * MI):
+            host.leave_available(available)
+            await host.idle(1)
+        await until(host.evicted)
+    assert host.written("eviction")[0]["deleteOptions"]["gracePeriodSeconds"] == 2
+
+
+async def test_an_emergency_ends_the_grace_period_of_as_many_terminating_borrowers_as_it_must(host):
+    host.add_pod("web", requests={"memory": "1Gi"}, metadata=TERMINATING)
+    big = host.add_pod("big", 2 * GI, lent_memory="4Gi", metadata=TERMINATING)
+    host.add_pod("small", GI, lent_memory="1Gi", metadata=TERMINATING)
+    host.use_memory(15 * GI)
+    async with host.running(memory_grace=0):
+        await host.idle(120)
+        assert not host.cri.stopped
+        host.leave_available(500 * MI)
+        await until(lambda: host.cri.stopped)
+        await host.idle()
+        assert "only 500Mi of the node's memory is available" in (await host.reasons("eviction"))[0]
+    assert [(each.container_id, each.timeout) for each in host.cri.stopped] == [(big, 0)]
+    assert not host.evicted()
+
+
+@pytest.mark.parametrize(
+    ("mode", "calls", "told"), [("dry-run", 0, "Dry run: Killing"), ("active", 1, "did not stop it")]
+)
+async def test_a_kill_that_is_not_made_is_told_once(host, mode, calls, told):
+    host.cri.failing["StopContainer"] = grpc.StatusCode.INTERNAL
+    host.add_pod("job", GI, lent_memory="4Gi", metadata=TERMINATING)
+    host.leave_available(500 * MI)
+    async with host.running(mode):
+        while not await host.reasons("eviction"):
+            await host.idle(5)
+        await host.idle()
+        [reason] = await host.reasons("eviction")
+    assert (host.cri.calls["StopContainer"], told in reason) == (calls, True)
+
+
+async def test_while_a_pod_leaves_one_write_of_the_node_does_not_lead_to_the_next(host, monkeypatch):
+    monkeypatch.setattr(lender, "PASS_SECONDS", NEVER)
+    available = itertools.count(8 * GI, -MI)
+    host.api.write_refusal = lambda what, body: host.leave_available(next(available))
+    host.leave_available(9 * GI)
+    host.add_pod("job", lent_memory="10Gi")
+    async with host.running(usage_window=60):
+        await until(host.evicted)
+        await host.idle()
+    assert len(host.written("status")) <= 3
 
 
 async def test_memory_is_watched_closely_only_while_a_pod_borrows_it(host, monkeypatch):

@@ -4,7 +4,7 @@ from fractions import Fraction
 import pytest
 
 from collector.policy.enforcement import Cgroup, desired_limits
-from collector.policy.eviction import NodeMemory, Pressure, ReclaimState, plan_evictions
+from collector.policy.eviction import NodeMemory, Pressure, ReclaimState, plan_evictions, pods_to_hurry
 from collector.policy.eviction_api import Reply, after_reply, eviction_body
 from collector.policy.ledger import Ledger
 from collector.policy.lending import LendingState, LiveUsage, plan_lending
@@ -229,3 +229,21 @@ def test_online_pods_are_never_picked_and_no_pod_twice(rng):
     reclaim.pods = online
     reclaim.run(1000)
     assert replace(reclaim.state, paused_until=0) == ReclaimState(paused_until=0)
+
+
+@pytest.mark.parametrize(
+    ("falling", "online_rising", "room"),
+    [(GI, GI, 6 * GI), (GI, 0, 10 * GI), (0, GI, 10 * GI), (-GI, -GI, 10 * GI), (9 * GI, 9 * GI, 0)],
+    ids=["a surge", "a borrower grows", "a borrower ends", "a lull", "a flood"],
+)
+def test_only_an_online_surge_takes_room_ahead_of_time(falling, online_rising, room):
+    assert NodeMemory(16 * GI, 5 * GI, falling, online_rising).room_ahead(6 * GI) == room
+
+
+def test_a_terminating_borrower_is_hurried_after_two_seconds_unless_it_is_critical():
+    pods = [borrower("young"), borrower("old"), borrower("critical", priority=2_000_000_000), borrower("staying")]
+    since = {"uid-young": 8.5, "uid-old": 8, "uid-critical": 0}
+    emergency = Pressure(Stated(memory=0), memory=NodeMemory(16 * GI, 0))
+    assert list(pods_to_hurry(pods, emergency, since, 10)) == ["uid-old"]
+    assert not pods_to_hurry(pods, replace(emergency, room=Stated(memory=4 * GI)), since, 10)
+    assert not pods_to_hurry(pods, replace(emergency, memory=NodeMemory(16 * GI, GI)), since, 10)

@@ -27,7 +27,7 @@ def weigh(cgroup, millicores):
 
 
 class ColocatedNode:
-    def __init__(self, sandbox, api, loop, state_dir, millicores):
+    def __init__(self, sandbox, api, loop, state_dir, millicores, memory):
         self.sandbox = sandbox
         self.api = api
         self.state_dir = state_dir
@@ -37,7 +37,7 @@ class ColocatedNode:
         self._classes = {name: kubepods.child(name) for name in ("burstable", "besteffort")}
         weigh(self._classes["burstable"], millicores)
         weigh(self._classes["besteffort"], 0)
-        status = {"allocatable": {"cpu": f"{millicores}m", "memory": "64Gi"}}
+        status = {"allocatable": {"cpu": f"{millicores}m", "memory": str(memory)}}
         self._put("nodes", {"metadata": {"name": "node-1", "uid": "uid-node"}, "status": status})
 
     def add_pod(self, name, *containers, qos="besteffort", prepare=lambda *cgroups: None, **fields):
@@ -106,14 +106,14 @@ class ColocatedNode:
 
 
 @contextlib.contextmanager
-def colocated_node(sandbox, folder, millicores):
+def colocated_node(sandbox, folder, millicores, memory="64Gi"):
     loop, api = asyncio.new_event_loop(), FakeApi(folder)
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     serving = api.serving()
     asyncio.run_coroutine_threadsafe(serving.__aenter__(), loop).result()
     try:
-        yield ColocatedNode(sandbox, api, loop, folder / "state", millicores)
+        yield ColocatedNode(sandbox, api, loop, folder / "state", millicores, memory)
     finally:
         asyncio.run_coroutine_threadsafe(serving.__aexit__(None, None, None), loop).result()
         loop.call_soon_threadsafe(loop.stop)

@@ -27,6 +27,7 @@ class FakeCri:
         self.containers = {}
         self.statuses = {}
         self.stats = {}
+        self.stopped = []  # Requests.
         self.on_host_network = set()
         self.calls = collections.Counter()
         self.failing = {}  # A status code by method.
@@ -127,6 +128,10 @@ class FakeCri:
 
     def ContainerStatus(self, request):
         return pb.ContainerStatusResponse(status=self.statuses[request.container_id])
+
+    def StopContainer(self, request):
+        self.stopped.append(request)
+        return pb.StopContainerResponse()
 
     def ListContainerStats(self, request):
         stats = [self.stats[c.id] for c in self._containers(request.filter) if c.id in self.stats]
