@@ -1,19 +1,22 @@
 """Ending lending on fleets larger, and less well behaved, than the lab's cluster."""
 
 import copy
+import itertools
 import json
 
 import httpx2
 import pytest
 from click.testing import CliRunner
 
+from collector.cleanup import job
+from collector.cleanup.job import Job, Scope
+from collector.cleanup.steps import clean, clean_as_hook
 from collector.cli import main
 from collector.errors import UserError, first_user_error
 from collector.kube import admin
 from collector.kube.admin import AdminApi
 from collector.kube.fleet import Release
-from collector.managers import cleanup
-from collector.managers.cleanup import Cleanup, Scope
+from collector.kube.parts import FINALIZER
 from collector.policy.nodes import LENDING_ANNOTATION
 from collector.policy.resources import CRANE_PROFILE, DEFAULT_PROFILE
 from tests.support.fake_api import api_pod
@@ -25,7 +28,7 @@ AGENT = {"app.kubernetes.io/name": "cgpulse", "app.kubernetes.io/component": "ag
 
 @pytest.fixture(autouse=True)
 def _no_pauses(monkeypatch):
-    monkeypatch.setattr(cleanup, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(job, "SETTLE_SECONDS", 0)
     monkeypatch.setattr(admin, "RETRY_SECONDS", (0, 0))
 
 
@@ -43,6 +46,7 @@ class Fleet:
     def __init__(self):
         self.nodes, self.pods, self.clusterrolebindings = {}, {}, {}
         self.validatingadmissionpolicybindings, self.validatingadmissionpolicies, self.clusterroles = {}, {}, {}
+        self.mutatingwebhookconfigurations = {}
         self.writes, self.said = [], []
         self.before_request = lambda request: None  # May act, or give the response.
 
@@ -54,9 +58,18 @@ class Fleet:
         if agent:
             labels = AGENT | {"app.kubernetes.io/instance": agent}
             self.add_pod(f"agent-{name}", name, {}, namespace="cgpulse", labels=labels)
-            labels = labels | {"cgpulse.io/profile": "default", "cgpulse.io/namespace": "cgpulse"}
-            for objects, noun in ((self.clusterrolebindings, "lender"), (self.validatingadmissionpolicies, "policy")):
-                objects[f"{agent}:{noun}"] = {"metadata": {"name": f"{agent}:{noun}", "labels": labels}}
+            self.add_part(self.clusterrolebindings, f"{agent}:lender")
+            self.add_part(self.validatingadmissionpolicies, f"{agent}:policy")
+
+    def add_part(self, objects, name, switch="colocation", component="agent", **metadata):
+        labels = AGENT | {
+            "app.kubernetes.io/instance": name.partition(":")[0],
+            "app.kubernetes.io/component": component,
+            "cgpulse.io/namespace": "cgpulse",
+            "cgpulse.io/switch": switch,
+            "cgpulse.io/profile": "default",
+        }
+        objects[name] = {"metadata": {"name": name, "uid": f"uid-{name}", "labels": labels, **metadata}}
 
     def add_pod(self, name, node, limits, **metadata):
         self.pods[name] = api_pod(name, resources={"limits": limits}, **metadata)
@@ -70,11 +83,11 @@ class Fleet:
         assert node["status"]["capacity"] == node["status"]["allocatable"]
         return node["status"]["capacity"] | node["metadata"].get("annotations", {})
 
-    async def clean(self, wait=0, is_dry_run=False, **scope):
+    async def clean(self, wait=0, is_dry_run=False, steps=clean, **scope):
         async with httpx2.AsyncClient(transport=httpx2.MockTransport(self._answer), base_url="http://api") as client:
             with first_user_error():
-                job = Cleanup(AdminApi(client), Scope(**scope), self.said.append, is_dry_run=is_dry_run)
-                return [each.pod.name for each in await job.run(wait)]
+                holding = await steps(Job(AdminApi(client), Scope(**scope), self.said.append, is_dry_run), wait)
+                return [each.pod.name for each in holding]
 
     def _answer(self, request):
         if response := self.before_request(request):
@@ -133,6 +146,51 @@ async def test_the_rights_go_after_the_capacity_and_before_the_policies_and_the_
     ]
 
 
+async def test_the_guard_goes_only_after_the_capacity_and_the_hooks_own_rights_go_last(fleet):
+    fleet.add_node("a", agent="all")
+    fleet.add_part(fleet.validatingadmissionpolicies, "all:guard", component="guard", finalizers=[FINALIZER])
+    for objects in (fleet.clusterroles, fleet.clusterrolebindings):
+        fleet.add_part(objects, "all:hook", component="cleanup")
+    await fleet.clean(steps=clean_as_hook, release=Release("cgpulse", "all"))
+    assert [f"{method} {name}" for method, name in fleet.writes[1:]] == [
+        *("PATCH a/status", "PATCH all:guard", "DELETE all:guard", "DELETE all:lender", "DELETE all:policy"),
+        *("PATCH a", "PATCH all:hook", "DELETE all:hook"),
+    ]
+    assert fleet.clusterrolebindings["all:hook"]["metadata"]["ownerReferences"][0]["uid"] == "uid-all:hook"
+
+
+async def test_the_hook_does_nothing_about_a_switch_that_gave_it_no_rights_or_stays_on(fleet):
+    release = Release("cgpulse", "all")
+    fleet.add_node("a", agent="all")
+    fleet.add_part(fleet.clusterrolebindings, "other:hook", component="cleanup")
+    await fleet.clean(steps=clean_as_hook, release=release)
+    fleet.add_part(fleet.clusterrolebindings, "all:hook", component="cleanup")
+    await fleet.clean(steps=clean_as_hook, release=release, switches=["sharing"])
+    fleet.before_request = lambda request: httpx2.Response(403)
+    await fleet.clean(steps=clean_as_hook, release=release)
+    assert (fleet.writes, fleet.said) == ([], ["There is nothing to switch off."] * 3)
+
+
+async def test_borrowers_that_end_one_after_another_are_not_taken_for_a_rival_writer(fleet):
+    fleet.add_node("a")
+    for number in range(10):
+        fleet.add_pod(f"job-{number}", "a", {CPU: "100"})
+
+    def end_one(request):
+        if request.url.path.endswith("/status") and fleet.pods:
+            fleet.pods.popitem()
+
+    fleet.before_request = end_one
+    assert (await fleet.clean(wait=3600), fleet.traces("a")) == ([], {})
+
+
+async def test_another_programs_changing_figures_are_not_taken_for_an_agent(fleet):
+    figures = itertools.count()
+    fleet.add_node("a")
+    fleet.before_request = lambda request: fleet.advertise("a", {CRANE_PROFILE.cpu_name: str(next(figures))})
+    assert (await fleet.clean(), list(fleet.traces("a"))) == ([], [CRANE_PROFILE.cpu_name])
+
+
 async def test_while_a_borrower_remains_its_node_keeps_just_what_it_holds_and_the_agents_their_rights(fleet):
     fleet.add_node("busy", agent="all")
     fleet.add_node("idle", agent="all")
@@ -183,8 +241,8 @@ async def test_a_dry_run_says_each_step_and_writes_nothing(fleet):
     assert fleet.said == [
         "Would stop new lending on 1 node (a).",
         f"Would remove {CPU} and {MEMORY} from 1 node (a).",
-        "Would take the right to lend from the release cgpulse/all (ClusterRoleBinding all:lender).",
-        "Would remove the admission policies and the lender's role of the release cgpulse/all.",
+        "Would take the rights of colocation from the release cgpulse/all.",
+        "Would remove the roles and admission policies of colocation from the release cgpulse/all.",
         f"Would remove the annotation {LENDING_ANNOTATION} from 1 node (a).",
     ]
 

@@ -1,9 +1,11 @@
-"""cgpulse cleanup: end lending across a cluster, and undo what it wrote."""
+"""cgpulse cleanup: switch things off across a cluster, and undo what they wrote."""
 
 import asyncio
 
 import click
 
+from collector.cleanup.job import SWITCHES, Job, Scope, Switch
+from collector.cleanup.steps import clean, clean_as_hook
 from collector.cli.options import DURATION
 from collector.cli.reach import unwind_on_signals
 from collector.cli.text import for_terminal
@@ -11,29 +13,32 @@ from collector.errors import first_user_error
 from collector.kube.admin import as_user
 from collector.kube.fleet import Borrower, Release
 from collector.kube.kubectl import Kubectl
-from collector.managers.cleanup import Cleanup, Scope
 from collector.policy.nodes import LENDING_ANNOTATION
 from collector.policy.resources import PROFILES, describe
 
 
 @click.command("cleanup")
 @click.option("--release", metavar="NAMESPACE/NAME", help="Only this release of the chart, and its nodes.")
+@click.option("--only", type=click.Choice(SWITCHES), multiple=True, help="Only this switch. It may be repeated.")
 @click.option("-l", "--selector", metavar="LABELS", help="Only the nodes with these labels, such as pool=batch.")
 @click.option("--profile", type=click.Choice(list(PROFILES)), help="Also remove its resources if others wrote them.")
 @click.option("--wait", type=DURATION, default="0s", help="How long to wait for borrowers to end.")
 @click.option("--dry-run", is_flag=True, help="Say what would be done, and write nothing.")
 @click.option("--kubeconfig", metavar="FILE", help="By default the one that kubectl uses.")
 @click.option("--context", metavar="NAME", help="By default the kubeconfig's current one.")
+@click.option("--as-hook", is_flag=True, hidden=True)
 def command(
     release: str | None,
+    only: tuple[Switch, ...],
     selector: str | None,
     profile: str | None,
     wait: float,
     dry_run: bool,
     kubeconfig: str | None,
     context: str | None,
+    as_hook: bool,
 ) -> None:
-    """End lending across the cluster, and undo what it wrote.
+    """Switch off lending and the controller's work across the cluster, and undo what they wrote.
 
     No pod is ever deleted. While borrowers remain, it stops new lending, lists them and exits with 3.
     """
@@ -42,18 +47,19 @@ def command(
         raise click.UsageError("An option is empty. Give it a value, or leave it out.")
     if release and (release.count("/") != 1 or "" in release.split("/")):
         raise click.UsageError("Write --release as NAMESPACE/NAME, from `helm list --all-namespaces`.")
-    scope = Scope(Release(*release.split("/")) if release else None, selector or "", PROFILES.get(profile or ""))
+    named = Release(*release.split("/")) if release else None
+    scope = Scope(named, selector or "", PROFILES.get(profile or ""), only or SWITCHES)
     kubectl = Kubectl(kubeconfig, context).pinned()
 
-    async def clean() -> list[Borrower]:
+    async def run() -> list[Borrower]:
         async with as_user(kubectl) as api:
             if kubectl.context:
                 _say(f"In the context {kubectl.context}:")
-            return await Cleanup(api, scope, _say, is_dry_run=dry_run).run(wait)
+            return await (clean_as_hook if as_hook else clean)(Job(api, scope, _say, dry_run), wait)
 
     unwind_on_signals()
     with first_user_error():
-        holding = asyncio.run(clean())
+        holding = asyncio.run(run())
     if holding:
         _report(holding, is_dry_run=dry_run)
         raise SystemExit(3)

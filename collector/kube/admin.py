@@ -32,6 +32,10 @@ _CURES = {
 }
 
 
+class Forbidden(UserError):
+    pass
+
+
 class AdminApi:
     """Each call may be repeated, so a passing failure is retried. Any other raises UserError."""
 
@@ -79,7 +83,7 @@ class AdminApi:
                     break
                 await asyncio.sleep(pause)
         cure = _CURES.get(status, "Check that `kubectl get nodes` works, and run it again.")
-        raise UserError(f"Cannot {method} /{path}: {cause.rstrip('.')}. {cure}")
+        raise (Forbidden if status == 403 else UserError)(f"Cannot {method} /{path}: {cause.rstrip('.')}. {cure}")
 
 
 def _complaint(response: httpx2.Response) -> str:

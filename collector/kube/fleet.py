@@ -1,7 +1,7 @@
-"""What lending has left in a cluster: releases that may lend, nodes that advertise, and borrowers."""
+"""What lending has left in a cluster: agents, nodes that advertise, and borrowers."""
 
 from collections import defaultdict
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,17 +13,9 @@ from collector.policy.nodes import LENDING_ANNOTATION, Node
 from collector.policy.pods import Json, Pod
 from collector.policy.resources import PROFILES, RESOURCES, UNSTATED, Profile
 
-BINDINGS = "apis/rbac.authorization.k8s.io/v1/clusterrolebindings"
 NODES = "api/v1/nodes"
 PODS = "api/v1/pods"
-_ACCESSORIES = (
-    "apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings",
-    "apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies",
-    "apis/rbac.authorization.k8s.io/v1/clusterroles",
-)
-_NAMESPACE_LABEL = "cgpulse.io/namespace"
-_INSTANCE_LABEL = "app.kubernetes.io/instance"
-_PROFILE_LABEL = "cgpulse.io/profile"
+INSTANCE_LABEL = "app.kubernetes.io/instance"
 _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 
 
@@ -33,13 +25,6 @@ class Release(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
-
-
-class Grant(NamedTuple):
-    """The ClusterRoleBinding that lets a release's agents lend."""
-
-    binding: str
-    profile: Profile
 
 
 class Borrower(NamedTuple):
@@ -76,40 +61,13 @@ class FleetNode:
         )
 
 
-async def grants(api: AdminApi) -> dict[Release, Grant]:
-    return {
-        release: Grant(name, PROFILES[profile])
-        async for release, name, profile in _for_lending(api, BINDINGS)
-        if profile in PROFILES
-    }
-
-
-async def accessories(api: AdminApi) -> dict[Release, list[str]]:
-    """The paths of each release's admission policies and role, which are of no use without its grant."""
-    found = defaultdict(list)
-    for kind in _ACCESSORIES:
-        async for release, name, _ in _for_lending(api, kind):
-            found[release].append(f"{kind}/{name}")
-    return dict(found)
-
-
-async def _for_lending(api: AdminApi, kind: str) -> AsyncIterator[tuple[Release, str, str]]:
-    """The release, name and profile of each object that the chart makes only for lending."""
-    async for text in api.items(
-        kind, labels=",".join((AGENT_LABELS, _NAMESPACE_LABEL, _INSTANCE_LABEL, _PROFILE_LABEL))
-    ):
-        metadata = msgspec.json.decode(text)["metadata"]
-        labels = metadata["labels"]
-        yield Release(labels[_NAMESPACE_LABEL], labels[_INSTANCE_LABEL]), metadata["name"], labels[_PROFILE_LABEL]
-
-
 async def agents(api: AdminApi) -> dict[str, set[Release]]:
     """By node, the releases that have a pod there, running or not."""
     found = defaultdict(set)
     async for text in api.items(PODS, labels=AGENT_LABELS):
         pod = Pod.from_api(msgspec.json.decode(text))
         if pod.node_name:
-            found[pod.node_name].add(Release(pod.namespace, pod.labels.get(_INSTANCE_LABEL, "")))
+            found[pod.node_name].add(Release(pod.namespace, pod.labels.get(INSTANCE_LABEL, "")))
     return dict(found)
 
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import signal
 import subprocess
 import urllib.request
 import uuid
@@ -10,11 +12,12 @@ from pathlib import Path
 import psutil
 
 from collector.sampling.mounts import find_hierarchies
-from tests.support.agent import Scrape, run_agent
+from tests.support.agent import Scrape, eventually, run_agent
 from tests.support.cgroups import CGROUP_ROOT, Cgroup
 
 KUBELET = "http://127.0.0.1:10255"
 IMAGE = "lab/busybox:1"
+_PROBES = {"kube-apiserver": ("kubectl", "get", "--raw=/readyz"), "containerd": ("ctr", "version")}
 
 
 def kubectl(*arguments, stdin=None):
@@ -41,6 +44,22 @@ def stopped(name):
         yield
     finally:
         process.resume()
+
+
+@contextlib.contextmanager
+def killed(name):
+    """The node's kube-apiserver or containerd is dead meanwhile, and answers again afterwards."""
+    state = Path(os.environ["KUBECONFIG"]).parent
+    pid_file, hold = state / f"{name}.pid", state / f"{name}.hold"
+    assert pid_file.exists(), f"This cluster cannot restart {name}. Start it with tests/lab/bin/minicluster."
+    hold.touch()
+    try:
+        os.kill(int(pid_file.read_text()), signal.SIGKILL)
+        eventually(lambda: not pid_file.exists())
+        yield
+    finally:
+        hold.unlink()
+        eventually(lambda: subprocess.run(_PROBES[name], capture_output=True).returncode == 0, 120, 0.5)
 
 
 def run_node_agent(*arguments, **options):
@@ -120,7 +139,7 @@ def temporary_namespace():
         namespace.wait("create", "serviceaccount/default")
         yield namespace
     finally:
-        kubectl("delete", "namespace", namespace.name, "--wait=false")
+        kubectl("delete", "namespace", namespace.name, "--wait=false", "--ignore-not-found")
 
 
 @contextlib.contextmanager

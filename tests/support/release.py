@@ -2,12 +2,45 @@
 
 import contextlib
 import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 from tests.support.agent import eventually
-from tests.support.cluster import temporary_namespace
-from tests.support.helm import CHART, helm
+from tests.support.cluster import kubectl, temporary_namespace
+from tests.support.helm import CHART, HelmError, helm
+
+CLUSTER_KINDS = (
+    "clusterroles,clusterrolebindings,validatingadmissionpolicies,validatingadmissionpolicybindings,"
+    "mutatingwebhookconfigurations"
+)
+
+
+def cleanup(*arguments):
+    command = [Path(sys.executable).with_name("cgpulse"), "cleanup", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def remove_releases(namespace, *names):
+    """Whatever their state, and with no cleanup of the nodes."""
+    parts = kubectl("get", CLUSTER_KINDS, f"--selector=cgpulse.io/namespace={namespace.name}", "--output=name").split()
+    if policies := [each for each in parts if each.startswith("validating")]:
+        kubectl("patch", *policies, "--type=merge", '--patch={"metadata": {"finalizers": null}}')
+        kubectl("delete", *policies, "--ignore-not-found", "--wait=false")
+
+    def remove():
+        try:
+            for name in names:
+                helm("uninstall", name, "--namespace", namespace.name, "--ignore-not-found", "--no-hooks")
+        except HelmError as error:  # A guard holds for a second after it has gone.
+            raise AssertionError(error) from None
+        return not parts or kubectl("delete", *parts, "--ignore-not-found", "--wait=false") is not None
+
+    eventually(remove, 30, 0.5)
 
 
 class Release:
@@ -40,6 +73,17 @@ class Release:
     def pods(self):
         return json.loads(self.namespace.kubectl("get", "pods", "-lapp.kubernetes.io/name=cgpulse", "-ojson"))["items"]
 
+    def cluster_objects(self):
+        return {name for name in kubectl("get", CLUSTER_KINDS, "--output=name").split() if self.namespace.name in name}
+
+    def kill_agent(self):
+        """The kubelet starts it again: at once the first time, and then with a back-off."""
+        [pod] = self.pods()
+        container_id = pod["status"]["containerStatuses"][0]["containerID"].partition("//")[2]
+        tasks = subprocess.check_output(["ctr", "-n", "k8s.io", "tasks", "ls"], text=True).splitlines()
+        [pid] = (line.split()[1] for line in tasks if line.startswith(container_id))
+        os.kill(int(pid), signal.SIGKILL)
+
     def uninstall(self, *flags):
         helm("uninstall", "cgpulse", "--namespace", self.namespace.name, "--ignore-not-found", *flags)
 
@@ -51,4 +95,4 @@ def temporary_release(image, state_dir):
         try:
             yield release
         finally:
-            release.uninstall("--no-hooks")
+            remove_releases(namespace, "cgpulse")

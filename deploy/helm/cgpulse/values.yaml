@@ -60,7 +60,8 @@ controller:
 predictionCrd:
   enabled: false
 
-# A Helm hook that runs `cgpulse cleanup` before an active release is uninstalled.
+# Helm hooks that run `cgpulse cleanup` before an upgrade, rollback or uninstall takes an active switch away.
+# Only a switch that is active gives them rights.
 cleanup:
   hooks: true
   # How long they wait for borrowers to end. Keep it under helm's --timeout.

@@ -7,6 +7,7 @@ import tomllib
 import pytest
 import yaml
 
+from collector.cleanup.job import SWITCHES
 from collector.config import SETTINGS, load_settings
 from collector.policy.resources import PROFILES
 from tests.support.helm import CHART, DEPLOY, PROJECT, HelmError, helm, objects, only, render
@@ -215,7 +216,23 @@ def test_the_crd_is_installed_only_on_request():
 
 def test_the_hook_may_delete_just_what_exists_only_for_lending():
     rendered = render(**LENDING)
-    [role] = (each for each in rendered if "rules" in each and each["metadata"]["name"].endswith(":cleanup"))
+    [role] = (each for each in rendered if "rules" in each and ":cleanup" in each["metadata"]["name"])
     deletable = {name for rule in role["rules"] if "delete" in rule["verbs"] for name in rule["resourceNames"]}
     metadata = [each["metadata"] for each in rendered]
     assert deletable == {each["name"] for each in metadata if "cgpulse.io/namespace" in each["labels"]}
+
+
+def test_an_upgrade_with_every_switch_off_adds_only_hooks_and_gives_them_no_rights():
+    upgraded = objects(helm("template", "cgpulse", CHART, "--namespace=cgpulse", "--is-upgrade"))
+    added = [each for each in upgraded if each not in render()]
+    assert [(each["kind"], each["metadata"]["annotations"]["helm.sh/hook"]) for each in added] == [
+        ("ServiceAccount", "pre-delete,pre-upgrade,pre-rollback"),
+        ("Job", "pre-delete"),
+        ("Job", "pre-upgrade,pre-rollback"),
+    ]
+
+
+def test_the_hook_of_an_upgrade_spares_a_switch_that_stays_active():
+    *_, job = objects(helm("template", CHART, "--is-upgrade", "--show-only=templates/cleanup.yaml", values=LENDING))
+    arguments = job["spec"]["template"]["spec"]["containers"][0]["args"]
+    assert {each.removeprefix("--only=") for each in arguments if "--only" in each} == {*SWITCHES} - {"colocation"}

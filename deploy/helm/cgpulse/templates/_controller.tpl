@@ -102,11 +102,3 @@ webhooks:
         - {key: kubernetes.io/metadata.name, operator: In, values: [{{ quote . }}]}
         {{- end }}
 {{- end }}
-
-{{- define "cgpulse.partMetadata" -}}
-{{- $own := dict "cgpulse.io/switch" .switch "cgpulse.io/namespace" .root.Release.Namespace "app.kubernetes.io/component" (.component | default "agent") -}}
-labels:
-  {{- merge $own (.labels | default dict) (include "cgpulse.labels" .root | fromYaml) | toYaml | nindent 2 }}
-annotations:
-  argocd.argoproj.io/sync-options: PruneLast=true
-{{- end }}

@@ -3,7 +3,7 @@
 {{- $profiles := include "cgpulse.profiles" . | fromYaml }}
 {{- $own := get $profiles .Values.colocation.profile }}
 {{- $other := omit $profiles .Values.colocation.profile | values | first }}
-{{- include "cgpulse.policy" (list . "own-node" dict) }}
+{{- include "cgpulse.policy" (dict "root" . "switch" "colocation" "name" "own-node") }}
   matchConstraints:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes/status]}
@@ -33,7 +33,7 @@
       reason: Forbidden
       message: An agent may advertise only {{ $own.cpu }} and {{ $own.memory }}.
 ---
-{{ include "cgpulse.policy" (list . "evictions" dict) }}
+{{ include "cgpulse.policy" (dict "root" . "switch" "colocation" "name" "evictions") }}
   matchConstraints:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods/eviction]}
@@ -52,7 +52,7 @@
 An Eviction tells nothing of its pod, so the pods of its namespace are the parameters, and the policy runs once for each.
 The object selector spares everyone else's evictions that cost.
 */}}
-{{ include "cgpulse.policy" (list . "own-borrowers" (dict "paramRef" (dict "selector" dict "parameterNotFoundAction" "Allow"))) }}
+{{ include "cgpulse.policy" (dict "root" . "switch" "colocation" "name" "own-borrowers" "binding" (dict "paramRef" (dict "selector" dict "parameterNotFoundAction" "Allow"))) }}
   paramKind: {apiVersion: v1, kind: Pod}
   matchConstraints:
     objectSelector:
@@ -69,7 +69,7 @@ The object selector spares everyone else's evictions that cost.
       reason: Forbidden
       message: An agent may evict only borrowers on the node that it runs on.
 ---
-{{ include "cgpulse.policy" (list . "own-events" dict) }}
+{{ include "cgpulse.policy" (dict "root" . "switch" "colocation" "name" "own-events") }}
   matchConstraints:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [events]}
@@ -86,7 +86,7 @@ The object selector spares everyone else's evictions that cost.
       message: An agent may record events only in its own name, about its node or a pod in a namespace that borrows.
 {{- if .Values.colocation.serve_predictions }}
 ---
-{{ include "cgpulse.policy" (list . "own-predictions" dict) }}
+{{ include "cgpulse.policy" (dict "root" . "switch" "colocation" "name" "own-predictions" "isOptional" true) }}
   matchConstraints:
     resourceRules:
       - {apiGroups: [prediction.crane.io], apiVersions: ["*"], operations: [UPDATE], resources: [timeseriespredictions/status]}

@@ -1,6 +1,6 @@
 {{- if include "cgpulse.lends" . }}
 {{- $own := get (include "cgpulse.profiles" . | fromYaml) .Values.colocation.profile }}
-{{- include "cgpulse.policy" (list . "borrowers" dict) }}
+{{- include "cgpulse.policy" (dict "root" . "switch" "colocation" "name" "borrowers") }}
   matchConstraints:
     resourceRules:
       # Extended resources cannot be added or resized later.

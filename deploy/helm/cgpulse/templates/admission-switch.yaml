@@ -1,20 +1,30 @@
-{{- /* Stops a change of mode from taking the rights while capacity is on offer. */}}
-{{- if include "cgpulse.lends" . }}
-{{- $name := include "cgpulse.name" . }}
-{{- include "cgpulse.policy" (list . "switching-off" dict) }}
+{{- /* Where no hook has run, keeps the agents and their rights until `cgpulse cleanup` has, which removes this. */}}
+{{- range $switch := include "cgpulse.guardedSwitches" . | splitList " " | compact }}
+{{- $label := print "needed-by.cgpulse.io/" $switch }}
+{{- $guard := dict "root" $ "switch" $switch "component" "guard" "name" (print "guard-" $switch) }}
+{{- $warning := dict "policyName" (include "cgpulse.policyName" $guard) "validationActions" (list "Warn") }}
+---
+{{- /* `helm uninstall` shows warnings, but not why a deletion failed. */}}
+{{ include "cgpulse.policyBinding" (merge (dict "name" (print "warn-" $switch) "binding" $warning) $guard) }}
+---
+{{ include "cgpulse.policy" $guard }}
   matchConstraints:
-    namespaceSelector:
-      matchLabels: {kubernetes.io/metadata.name: {{ .Release.Namespace | quote }}}
+    objectSelector:
+      matchLabels:
+        app.kubernetes.io/instance: {{ $.Release.Name | quote }}
+        {{ $label }}: {{ $.Release.Namespace | quote }}
     resourceRules:
-      - {apiGroups: [apps], apiVersions: [v1], operations: [UPDATE], resources: [daemonsets], resourceNames: [{{ $name }}]}
-      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [configmaps], resourceNames: [{{ $name }}]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE, DELETE], resources: [configmaps, serviceaccounts]}
+      - {apiGroups: [apps], apiVersions: [v1], operations: [UPDATE, DELETE], resources: [daemonsets]}
+      - {apiGroups: [rbac.authorization.k8s.io], apiVersions: [v1], operations: [UPDATE, DELETE], resources: [clusterroles, clusterrolebindings]}
   validations:
+    # A namespace can always be deleted.
     - expression: >-
-        object.metadata.?labels[?'cgpulse.io/profile'].hasValue() ||
-        !oldObject.metadata.?labels[?'cgpulse.io/profile'].hasValue() ||
-        !authorizer.serviceAccount(request.namespace, request.name).group('').resource('nodes').subresource('status').check('patch').allowed()
+        request.operation == 'UPDATE'
+          ? object.metadata.?labels[?'{{ $label }}'].hasValue()
+          : namespaceObject != null && has(namespaceObject.metadata.deletionTimestamp)
       reason: Forbidden
       message: >-
-        These agents still lend capacity, which would stay on offer with nobody to guard it.
-        Run `cgpulse cleanup --release {{ .Release.Namespace }}/{{ .Release.Name }}`, then try again.
+        {{ title $switch }} is active, and this would strand what it has put on the nodes.
+        Run `cgpulse cleanup --release {{ $.Release.Namespace }}/{{ $.Release.Name }} --only {{ $switch }}`, then try again.
 {{- end }}

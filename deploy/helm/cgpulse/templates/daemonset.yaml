@@ -3,7 +3,7 @@ apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   {{- include "cgpulse.metadata" . | nindent 2 }}
-    {{- with include "cgpulse.lendingLabel" . }}{{ nindent 4 . }}{{ end }}
+    {{- with include "cgpulse.neededLabels" . }}{{ nindent 4 . }}{{ end }}
 spec:
   selector:
     matchLabels:

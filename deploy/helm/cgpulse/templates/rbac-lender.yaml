@@ -4,7 +4,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: {{ include "cgpulse.lender" . }}
-  {{- include "cgpulse.lendingMetadata" . | nindent 2 }}
+  {{- include "cgpulse.lenderMetadata" . | nindent 2 }}
 rules:
   - apiGroups: [""]
     resources: [nodes/status]
@@ -22,7 +22,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: {{ include "cgpulse.lender" . }}
-  {{- include "cgpulse.lendingMetadata" . | nindent 2 }}
+  {{- include "cgpulse.lenderMetadata" . | nindent 2 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ include "cgpulse.lender" . | quote }}}
 subjects:
   - {kind: ServiceAccount, name: {{ include "cgpulse.name" . }}, namespace: {{ .Release.Namespace | quote }}}

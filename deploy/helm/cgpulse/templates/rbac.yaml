@@ -3,6 +3,7 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   {{- include "cgpulse.metadata" . | nindent 2 }}
+    {{- with include "cgpulse.neededLabels" . }}{{ nindent 4 . }}{{ end }}
 {{- if include "cgpulse.usesApi" . }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -11,6 +12,7 @@ metadata:
   name: {{ $name }}:agent
   labels:
     {{- include "cgpulse.labels" . | nindent 4 }}
+    {{- with include "cgpulse.neededLabels" . }}{{ nindent 4 . }}{{ end }}
 rules:
   {{- if not .Values.access.tokenSecret }}
   # Reviews are questions: the API server stores nothing.
@@ -46,6 +48,7 @@ metadata:
   name: {{ $name }}:agent
   labels:
     {{- include "cgpulse.labels" . | nindent 4 }}
+    {{- with include "cgpulse.neededLabels" . }}{{ nindent 4 . }}{{ end }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "{{ $name }}:agent"}
 subjects:
   - {kind: ServiceAccount, name: {{ include "cgpulse.name" . }}, namespace: {{ .Release.Namespace | quote }}}

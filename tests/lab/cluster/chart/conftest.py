@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.cluster import container, pod, temporary_namespace
+from tests.support.colocation_chart import borrowing_namespace, online_shop, release_that_may_lend
 from tests.support.release import temporary_release
 
 
@@ -22,3 +23,21 @@ def release(image, tenants, tmp_path_factory):
     with temporary_release(image, tmp_path_factory.mktemp("state")) as made:
         made.apply()
         yield made
+
+
+@pytest.fixture
+def lending_release(image, tmp_path):
+    with release_that_may_lend(image, tmp_path / "state") as made:
+        yield made
+
+
+@pytest.fixture
+def batch():
+    with borrowing_namespace() as made:
+        yield made
+
+
+@pytest.fixture
+def shop(namespace):
+    with online_shop(namespace):
+        yield namespace
