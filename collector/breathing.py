@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-SLICE_SECONDS = 0.0005  # A request takes a few turns of the loop, and waits for one slice of each busy task in each.
+SLICE_SECONDS = 0.00025  # A request takes a few turns of the loop, and waits for one slice of each busy task in each.
 
 _slice_ends = 0.0
 

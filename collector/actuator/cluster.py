@@ -31,6 +31,7 @@ class Change:
     reason: str  # A sentence for the log, with no full stop.
     event: str = ""  # The reason of a Normal Event with that sentence, made once the write has succeeded.
     is_routine: bool = False  # Logged only if it fails.
+    is_contested: bool = False  # Others write it too, so a 409 is no failure: the version that it was for has VANISHED.
 
 
 class Written(NamedTuple):
@@ -114,6 +115,8 @@ class ClusterActuator(Gate[Change]):
             )
             # A 404 that names no object is of a subresource or kind that this cluster lacks.
             if reply.status == 404 and not is_creation and ((reply.body or {}).get("details") or {}).get("name"):
+                raise Vanished
+            if reply.status == 409 and change.is_contested:
                 raise Vanished
             verb = "create" if method == "POST" else method.lower()
             if cause := refusal(reply, f"{verb} {subject.plural}{suffix}", "controller"):

@@ -26,6 +26,7 @@ class _Request(msgspec.Struct, rename="camel"):
     kind: _Kind = msgspec.field(default_factory=lambda: _Kind(""))
     operation: str = ""
     namespace: str = ""
+    name: str = ""
     object: msgspec.Raw = _NULL
     old_object: msgspec.Raw = _NULL
     dry_run: bool | None = False
@@ -55,7 +56,7 @@ def json_patch(old: Any, new: Any, path: str = "") -> Iterator[Json]:
         yield {"op": "replace", "path": path, "value": new}
 
 
-def allowing(uid: str = "", patch: bytes = b"") -> bytes:
+def _allowing(uid: str, patch: bytes) -> bytes:
     response = {"uid": uid, "allowed": True, **({"patchType": "JSONPatch", "patch": patch} if patch else {})}
     return msgspec.json.encode({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
 
@@ -83,7 +84,7 @@ class Admissions:
             else:
                 uid, (outcome, patch) = request.uid, self._review(frame, request)
             self._reviews.labels(frame.name, outcome).inc()
-            return allowing(uid, patch)
+            return _allowing(uid, patch)
 
     def _review(self, frame: Frame, request: _Request) -> tuple[str, bytes]:
         webhook = frame.webhooks.get(request.kind.kind)
@@ -104,4 +105,11 @@ class Admissions:
             return "failed", b""
         if not operations:
             return "unchanged", b""
-        return ("dry_run", b"") if frame.actuator.is_dry_run else ("changed", patch)
+        if not frame.actuator.is_dry_run:
+            return "changed", patch
+        if not request.dry_run:
+            subject = f"{request.kind.kind} {request.namespace}/{request.name}"
+            log.info(
+                "%s Dry run: would patch %r with %r", frame.name, subject[:400], patch[:2000].decode(errors="replace")
+            )
+        return "dry_run", b""

@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from collector.controller.assembly import Assembly
 from collector.controller.election import Election
+from collector.controller.mirrors import has_answer
 from collector.controller.registrar import Registrar
 from collector.errors import Forbidden
 from collector.series.selector import Scope
@@ -28,7 +29,7 @@ class Health(Collector):
     def check_readiness(self) -> bool:
         """A mirror that cannot be had does not count, or one feature's trouble would stop the others' webhooks."""
         webhooks = [each for frame in self._assembly.frames.values() for each in frame.webhooks.values()]
-        is_listed = all(mirror.is_synced or mirror.failure for each in webhooks for mirror in each.needs)
+        is_listed = all(has_answer(mirror) for each in webhooks for mirror in each.needs)
         self.is_ready = self.is_ready or (is_listed and bool(self._registrar.known))
         return self.is_ready
 

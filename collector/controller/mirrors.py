@@ -59,6 +59,11 @@ class Nodes(Mirror[Node]):
         return next(iter(self._by_name[name]), None)
 
 
+def has_answer(mirror: Mirror[Any]) -> bool:
+    """Whether its first list is over, well or badly."""
+    return mirror.is_synced or bool(mirror.failure)
+
+
 async def synced(*mirrors: Mirror[Any]) -> None:
     """Returns once all of them are in sync."""
     changed = asyncio.Event()
@@ -94,6 +99,9 @@ class Mirrors:
     def collection(self, path: str, view: Callable[[Json], T], *, fields: str = "", labels: str = "") -> Mirror[T]:
         """Such as "apis/apps/v1/deployments". Only what `view` returns is kept, and listeners hear when it differs."""
         return self._follow(Mirror[T], path, view, fields, labels)
+
+    def is_listed(self) -> bool:
+        return all(map(has_answer, self._mirrors.values()))
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:

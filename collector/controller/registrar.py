@@ -95,7 +95,9 @@ class Registrar:
     async def _renew(self) -> None:
         reply = await self._assembly.outlet.api.get(self._secret.path)
         if reply.status == 404:
-            change = Change("webhook_certificate", self._secret, "Made it, for the webhooks' certificates")
+            change = Change(
+                "webhook_certificate", self._secret, "Made it, for the webhooks' certificates", is_contested=True
+            )
             reply = (await self._actuator.create(change, {"metadata": {"name": self._secret.name}})).reply
             if reply.status == 403:
                 raise _Refused(f"{self._secret} is missing. Run `helm upgrade`, which makes it again.")
@@ -140,7 +142,7 @@ class Registrar:
 
     async def _patch(self, kind: str, subject: Ref, seen: Json, reason: str, patch: Json) -> Json:
         patch = {**patch, "metadata": {"resourceVersion": _version(seen)}}
-        written = await self._actuator.patch(Change(kind, subject, reason), patch, "strategic-merge")
+        written = await self._actuator.patch(Change(kind, subject, reason, is_contested=True), patch, "strategic-merge")
         return _body(written.reply, subject, "patch")
 
 

@@ -27,7 +27,6 @@ log = logging.getLogger("cgpulse")
 
 
 class Replica(NamedTuple):
-    health: Health
     http: Address
     webhook: Address
 
@@ -54,24 +53,29 @@ async def running(settings: ControllerSettings, features: Mapping[str, str]) -> 
                 assembly.follow(),
                 problems.keep_running("certificates", registrar.run),
                 election.run(assembly.lead),
+                _warm_up(health, assembly),
             )
             tasks = [group.create_task(loop) for loop in loops]
-            yield Replica(health, http_address, webhook_address)
+            yield Replica(http_address, webhook_address)
             for task in tasks:
                 task.cancel()
 
 
+async def _warm_up(health: Health, assembly: Assembly) -> None:
+    while not health.check_readiness():  # noqa: ASYNC110
+        await asyncio.sleep(0.1)
+    log.info("Ready.")
+    while not assembly.mirrors.is_listed():  # noqa: ASYNC110
+        await asyncio.sleep(1)
+    gc.freeze()  # A search of the mirrors for cycles would hold up the webhooks.
+
+
 async def _serve(settings: ControllerSettings, features: Mapping[str, str]) -> None:
     stop = asyncio.Event()
-    async with running(settings, features) as (health, http, webhook):
+    async with running(settings, features) as (http, webhook):
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         log.info("HTTP on %s, webhooks on %s.", http, webhook)
-        while not (health.check_readiness() or stop.is_set()):  # noqa: ASYNC110
-            await asyncio.sleep(0.1)
-        if health.is_ready:
-            gc.freeze()  # A search of the mirrors for cycles would hold up the webhooks.
-            log.info("Ready.")
         await stop.wait()
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from aiohttp import web
 
-from collector.controller.admission import allowing
 from collector.controller.assembly import Assembly
 
 MAX_REVIEW_BYTES = 7 << 20  # Two objects of the API's 3 MiB, and the rest.
@@ -16,10 +15,10 @@ def webhook_app(assembly: Assembly, accepts: Callable[[str], bool]) -> web.Appli
         if not (accepts(request.match_info["token"]) and frame):
             raise web.HTTPNotFound
         try:
-            answer = assembly.admissions.answer(frame, await request.read())
+            body = await request.read()
         except (web.HTTPRequestEntityTooLarge, web.RequestPayloadError, ConnectionError):
-            answer = allowing()
-        return web.Response(body=answer, content_type="application/json")
+            body = b""
+        return web.Response(body=assembly.admissions.answer(frame, body), content_type="application/json")
 
     app = web.Application(client_max_size=MAX_REVIEW_BYTES)
     app.router.add_post("/{token}/{feature}", handle)

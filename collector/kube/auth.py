@@ -129,10 +129,12 @@ class Reviewer:
                 self._logged_at = self._clock()
                 log.warning(
                     "Cannot check callers with the API server: %r. "
-                    "The agent must reach it, and needs 'create' on tokenreviews and subjectaccessreviews.",
+                    "cgpulse must reach it, and needs 'create' on tokenreviews and subjectaccessreviews.",
                     error,
                 )
-            raise AuthUnavailable("The agent cannot check tokens with Kubernetes just now. Its log says why.") from None
+            raise AuthUnavailable(
+                "The server cannot check tokens with Kubernetes just now. Its log says why."
+            ) from None
 
 
 def _home_namespace(user: UserInfo) -> str:

@@ -53,11 +53,11 @@ class Guard:
         if self._is_open or (self._trusts_certificates and has_client_certificate):
             return None
         if not self._takes_tokens:
-            raise Unauthenticated("This agent needs a client certificate signed by the authority that it trusts.")
+            raise Unauthenticated("This server needs a client certificate signed by the authority that it trusts.")
         scheme, _, token = (authorization or "").partition(" ")
         token = token.strip()
         if scheme.lower() != "bearer" or not _TOKEN.fullmatch(token):
-            raise Unauthenticated("This agent needs a token. Send it as 'Authorization: Bearer TOKEN'.")
+            raise Unauthenticated("This server needs a token. Send it as 'Authorization: Bearer TOKEN'.")
         try:
             if self._shared_token and self._shared_token.matches(token):
                 return None
@@ -66,7 +66,7 @@ class Guard:
                 raise
         if self._kubernetes:
             return await self._kubernetes.visible_namespaces(token, namespaces)
-        raise Unauthenticated("The token is wrong. Send the one in the agent's --token-file.")
+        raise Unauthenticated("The token is wrong. Send the one in the server's --token-file.")
 
 
 class _SharedToken:
@@ -84,7 +84,7 @@ class _SharedToken:
             if self._was_usable:
                 log.error("%s", error)
             self._was_usable = False
-            raise AuthUnavailable("The agent cannot read its token file. Its log says why.") from None
+            raise AuthUnavailable("The server cannot read its token file. Its log says why.") from None
         self._was_usable = True
         # Digests are equally long, so the time taken does not reveal the token's length either.
         return hmac.compare_digest(_digest(token), _digest(expected))

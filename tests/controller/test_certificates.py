@@ -12,7 +12,7 @@ from collector.controller.credentials import Credentials, issue, to_serve
 from collector.controller.registrar import Registrar
 from tests.support.agent import until
 from tests.support.fake_cluster import controlling
-from tests.support.labeller import FEATURES
+from tests.support.labeller import FEATURES, GROUP
 from tests.support.webhook import CONFIGURATION, configuration
 
 DAY = 86400
@@ -21,7 +21,7 @@ HOST = "cgpulse-controller.cgpulse.svc"
 
 @contextlib.asynccontextmanager
 async def replicas(api, count=1):
-    async with controlling(api, features=FEATURES, sharing_mode="dry-run", leads=False) as controller:
+    async with controlling(api, features=FEATURES, sharing_mode="dry-run", leads=False, **GROUP) as controller:
         registrars = [Registrar(controller.frames["sharing"].settings, controller, ["sharing"]) for _ in range(count)]
         tasks = [asyncio.create_task(each.run()) for each in registrars]
         yield controller, *registrars
@@ -52,7 +52,7 @@ def is_registered(api, registrar):
     return trusted == b"".join(each.authority for each in registrar.known) and registrar.accepts(token)
 
 
-async def test_replicas_that_start_together_agree_on_one_certificate_and_then_rest(api):
+async def test_replicas_that_start_together_agree_on_one_certificate_and_then_rest(api, caplog):
     async with replicas(api, 4) as (controller, *registrars):
         await until(lambda: all(is_registered(api, each) for each in registrars))
         assert len(api.find("secrets", "cgpulse-controller")["data"]) == 1
@@ -60,6 +60,7 @@ async def test_replicas_that_start_together_agree_on_one_certificate_and_then_re
         version = api.version
         await asyncio.sleep(0.5)
         assert (api.version, controller.problems.messages()) == (version, [])
+    assert "WARNING" not in caplog.text
 
 
 async def test_what_is_wiped_is_made_again(api):

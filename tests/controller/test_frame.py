@@ -19,10 +19,9 @@ from collector.policy.notice import Notice
 from tests.support.agent import until
 from tests.support.fake_api import api_pod
 from tests.support.fake_cluster import controlling, patched, review
-from tests.support.labeller import FEATURES
+from tests.support.labeller import FEATURES, GROUP
 
 WEB = Ref("v1", "Pod", "shop", "web", "uid-web")
-GROUP = {"sharing_namespace": "unused", "sharing_labels": "a=b"}
 ASKING = api_pod("new", labels={"stamp": "me"})
 
 
@@ -67,7 +66,8 @@ async def test_a_write_is_counted_and_becomes_an_event(api):
     assert api.written("/pods/web")[0]["metadata"]["uid"] == "uid-web"
 
 
-async def test_a_dry_run_decides_and_changes_nothing(api):
+async def test_a_dry_run_decides_and_changes_nothing(api, caplog):
+    caplog.set_level("INFO")
     api.put("pods", api_pod("web", labels={"sign": "me"}))
     async with labelling(api, "dry-run") as controller:
         controller.frames["sharing"].actuator.announce(WEB, Notice("Warning", "Odd", "It is odd"))
@@ -75,6 +75,8 @@ async def test_a_dry_run_decides_and_changes_nothing(api):
         assert controller.admit("sharing", "Pod", ASKING) == ASKING
         assert controller.metric("cgpulse_webhook_reviews_total", feature="sharing", outcome="dry_run") == 1
     assert not api.writes
+    assert "Pod shop/web: Dry run: It asked" in caplog.text
+    assert "/metadata/labels/stamp" in caplog.text
 
 
 async def test_a_replica_that_does_not_lead_cannot_write_but_admits(api):

@@ -3,17 +3,19 @@
 import asyncio
 import contextlib
 import http.client
+import re
 import subprocess
 
 import pytest
 
 from collector.controller.webhook_server import MAX_REVIEW_BYTES
-from tests.support.access import get
+from tests.support.access import get, trusting
 from tests.support.agent import CGPULSE, until
 from tests.support.controller import run_controller
 from tests.support.fake_api import api_pod
 from tests.support.fake_cluster import admitted, review
-from tests.support.webhook import call, configuration, registration
+from tests.support.helm import PROJECT
+from tests.support.webhook import call, configuration, registered
 
 ASKING = api_pod("new", labels={"stamp": "me"})
 
@@ -33,9 +35,9 @@ async def test_a_replica_registers_itself_answers_only_its_api_server_and_hands_
     api.put("mutatingwebhookconfigurations", configuration())
     (tmp_path / "token").write_text("first")
     async with replica_on(api, f"--token-file={tmp_path}/token") as replica:
-        await until(lambda: registration(api) and api.find("leases", "cgpulse-controller"))
-        trust, path = registration(api)
-        connection = http.client.HTTPSConnection(replica.webhook, context=trust, timeout=60)
+        await until(lambda: registered(api) and api.find("leases", "cgpulse-controller"))
+        authority, path = registered(api)
+        connection = http.client.HTTPSConnection(replica.webhook, context=trusting(authority), timeout=60)
         with contextlib.closing(connection):
             assert admitted(ASKING, call(connection, path, review("Pod", ASKING)).text) != ASKING
             for forged in ("/sharing", f"/{'0' * 40}/sharing", "/%ff/sharing", path.replace("sharing", "other")):
@@ -46,6 +48,10 @@ async def test_a_replica_registers_itself_answers_only_its_api_server_and_hands_
         assert [get(replica.http, page).status for page in ("/healthz", "/readyz", "/metrics")] == [200, 200, 401]
         scrape = replica.scrape(Authorization="Bearer first")
         assert scrape.value("cgpulse_webhook_reviews_total", outcome="changed") == 1
+        assert scrape.value("cgpulse_webhook_reviews_total", outcome="nonsense") == 2
+        undocumented = {re.sub("_(bucket|count|sum)$", "", each.name) for each in scrape.samples}
+        undocumented -= set(re.findall(r"cgpulse_\w+", (PROJECT / "docs/controller.md").read_text()))
+        assert not [name for name in undocumented if not name.endswith("_created")]
         assert scrape.value("cgpulse_controller_problems") == 0
         assert path.split("/")[1] not in replica.log + scrape.text
     assert replica.process.returncode == 0

@@ -36,7 +36,7 @@ class Replica(Agent):
 
 
 @contextlib.contextmanager
-def run_controller(*arguments, program=None, expects_traceback=False):
+def run_controller(*arguments, program=None, expects_traceback=False, shows_log=True):
     """Gives a replica once it is ready. `program` is a module that runs the command with features of its own."""
     command = [sys.executable, "-m", program] if program else [CGPULSE, "controller"]
     with tempfile.TemporaryDirectory() as folder:
@@ -55,7 +55,7 @@ def run_controller(*arguments, program=None, expects_traceback=False):
                 process.wait(30)
             finally:
                 process.kill()
-                print(replica.log, end="", file=sys.stderr)
+                print(replica.log if shows_log else "", end="", file=sys.stderr)
         assert expects_traceback or "Traceback" not in replica.log
 
 

@@ -11,6 +11,7 @@ from collector.controller.mirrors import synced
 from collector.kube.ref import Ref
 
 FEATURES = {"sharing": __name__}
+GROUP = {"sharing_namespace": "unused", "sharing_labels": "a=b"}
 
 
 def set_up(frame):

@@ -2,7 +2,7 @@
 
 import base64
 
-from tests.support.access import Reply, trusting
+from tests.support.access import Reply
 
 CONFIGURATION = "sharing.cgpulse-controller.cgpulse"
 
@@ -14,10 +14,10 @@ def configuration():
     return {"metadata": {"name": CONFIGURATION}, "webhooks": [webhook]}
 
 
-def registration(api):
-    """The TLS context and the path that an API server would use now, or None."""
+def registered(api):
+    """The authorities and the path that an API server would use now, or None."""
     client = api.find("mutatingwebhookconfigurations", CONFIGURATION)["webhooks"][0]["clientConfig"]
-    return (trusting(base64.b64decode(client["caBundle"])), client["service"]["path"]) if "caBundle" in client else None
+    return (base64.b64decode(client["caBundle"]), client["service"]["path"]) if "caBundle" in client else None
 
 
 def call(connection, path, body):

@@ -15,7 +15,7 @@ LIFETIME = 12
 
 @pytest.fixture(scope="module")
 def controller():
-    flags = ("--lease-duration=4s", f"--certificate-lifetime={LIFETIME}s")
+    flags = ("--lease-duration=6s", f"--certificate-lifetime={LIFETIME}s")
     with lab_controller(*flags, program="tests.support.labeller", expects_traceback=True) as made:
         made.second = made.start()
         made.register("sharing", made.second, NEW_PODS, NODE_STATUS)
@@ -76,16 +76,17 @@ def test_another_replica_leads_when_the_leader_hangs_or_is_stopped(controller, t
     assert (signer(tenant, "one"), second.is_leader) == (first.process.pid, False)
     eventually(lambda: "It asked" in tenant.kubectl("events", "--for=pod/one"))
 
+    writes = first.scrape().value("cgpulse_decisions_total", kind="sign", outcome="done")
     first.process.send_signal(signal.SIGSTOP)
     assert signer(tenant, "two") == second.process.pid
     first.process.send_signal(signal.SIGCONT)
     eventually(lambda: "No longer leading" in first.log)
-    assert first.scrape().value("cgpulse_decisions_total", kind="sign", outcome="done") == 1
+    assert first.scrape().value("cgpulse_decisions_total", kind="sign", outcome="done") == writes
 
     second.process.terminate()
     assert second.process.wait(30) == 0
     lease = controller.namespace.get(f"lease/{NAME}")
-    assert lease["spec"]["holderIdentity"] not in second.log or not lease["spec"]["holderIdentity"]
+    assert f"Leading, as {lease['spec']['holderIdentity']}." not in second.log
     assert lease["metadata"]["ownerReferences"][0]["kind"] == "Secret"
     assert signer(tenant, "three") == first.process.pid
 

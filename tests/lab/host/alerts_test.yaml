@@ -81,3 +81,28 @@ tests:
               description: >-
                 The agent on n2 is short of CPU, so its peaks are too low. Remove its CPU limit, or raise its request
                 or its interval.
+
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="cgpulse-controller",service="led",pod="a"}', values: "1x20"}
+      - {series: 'up{job="cgpulse-controller",service="led",pod="b"}', values: "0x20"}
+      - {series: 'up{job="cgpulse-controller",service="lost",pod="c"}', values: "1x20"}
+      - {series: 'cgpulse_controller_leader{service="led",pod="a"}', values: "1x20"}
+      - {series: 'cgpulse_controller_leader{service="lost",pod="c"}', values: "0x20"}
+      - {series: 'cgpulse_controller_problems{pod="a"}', values: "1x5 0x15"}
+      - {series: 'cgpulse_controller_problems{pod="c"}', values: "1x20"}
+    alert_rule_test:
+      - alertname: CgpulseControllerLeaderless
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: cgpulse-controller, service: lost, pod: c}
+            exp_annotations:
+              summary: No replica of the controller leads.
+              description: Nothing is resized, and no ratio follows its settings. See the log of c.
+      - alertname: CgpulseControllerDegraded
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {severity: warning, pod: c}
+            exp_annotations:
+              summary: The controller reports a problem.
+              description: The log of c names it and its cure.

@@ -58,3 +58,20 @@ groups:
           description: >-
             The agent on {{ $labels.instance }} is short of CPU, so its peaks are too low. Remove its CPU limit, or
             raise its request or its interval.
+  - name: cgpulse-controller
+    rules:
+      - alert: CgpulseControllerLeaderless
+        # A replica that is starting, or cannot be scraped, counts as not leading.
+        expr: up{job="cgpulse-controller"} unless on (namespace, service) cgpulse_controller_leader == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: No replica of the controller leads.
+          description: Nothing is resized, and no ratio follows its settings. See the log of {{ $labels.pod }}.
+      - alert: CgpulseControllerDegraded
+        expr: cgpulse_controller_problems > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The controller reports a problem.
+          description: The log of {{ $labels.pod }} names it and its cure.
