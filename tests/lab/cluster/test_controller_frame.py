@@ -1,14 +1,22 @@
 """The controller's frame against a real API server: leadership, certificates and webhooks."""
 
 import json
+import os
 import signal
 import time
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from collector.actuator.actuator import Outcome
+from collector.actuator.cluster import Change
+from collector.kube.ref import Ref
 from tests.support.agent import eventually
-from tests.support.cluster import kubectl, pod, temporary_namespace
+from tests.support.cluster import container, kubectl, pod, temporary_namespace
 from tests.support.controller import NAME, NEW_PODS, NODE_STATUS, lab_controller
+from tests.support.fake_cluster import controlling
+from tests.support.labeller import FEATURES, GROUP
 
 LIFETIME = 12
 
@@ -64,6 +72,30 @@ def test_a_wiped_registration_is_restored(controller, tenant):
     kubectl("patch", controller.configuration("sharing"), "--type=json", f"--patch={json.dumps(wipe)}")
     eventually(lambda: "caBundle" in kubectl("get", controller.configuration("sharing"), "-ojson"))
     eventually(lambda: stamp_on_pod(tenant) == "done")
+
+
+def test_emptying_the_secret_replaces_the_keys(controller, tenant):
+    old = controller.namespace.get(f"secret/{NAME}")["data"]
+    controller.namespace.kubectl("patch", "secret", NAME, "--type=merge", '--patch={"data": null}')
+    new = eventually(lambda: controller.namespace.get(f"secret/{NAME}").get("data"))
+    assert not {*old.values()} & {*new.values()}
+    eventually(lambda: all(stamp_on_pod(tenant) == "done" for _ in range(3)))
+
+
+async def test_a_write_misses_a_newer_object_of_the_same_name(tenant):
+    tenant.apply(pod("web", container(resources={"requests": {"cpu": "1m"}}), schedulerName="none"))
+    web = Ref.of("v1", "Pod", tenant.get("pod/web"))
+    spec = {"containers": [{"name": "app", "resources": {"requests": {"cpu": "2m"}}}]}
+    lab = SimpleNamespace(kubeconfig=Path(os.environ["KUBECONFIG"]))
+    async with controlling(lab, features=FEATURES, sharing_mode="active", **GROUP) as made:
+        actuator = made.frames["sharing"].actuator
+        older, gone = (Change("test", ref, "Why not") for ref in (web._replace(uid="older"), web._replace(name="gone")))
+        assert (await actuator.resize(older, spec)).outcome == Outcome.FAILED
+        assert (await actuator.patch(older, {"metadata": {"labels": {"a": "b"}}})).outcome == Outcome.FAILED
+        assert (await actuator.delete(older)).outcome == Outcome.FAILED
+        assert (await actuator.resize(gone, spec)).outcome == Outcome.VANISHED
+        assert (await actuator.patch(Change("test", web, "Why not"), {}, "merge", "absent")).outcome == Outcome.FAILED
+        assert (await actuator.resize(Change("test", web, "Why not"), spec)).outcome == Outcome.DONE
 
 
 def test_a_webhook_that_fails_blocks_no_pod_or_node(controller, tenant):
