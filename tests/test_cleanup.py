@@ -1,8 +1,9 @@
-"""Ending lending on fleets larger, and less well behaved, than the lab's cluster."""
+"""Switching off on fleets larger, and less well behaved, than the lab's cluster."""
 
 import copy
 import itertools
 import json
+import re
 
 import httpx2
 import pytest
@@ -17,7 +18,8 @@ from collector.kube import admin
 from collector.kube.admin import AdminApi
 from collector.kube.fleet import Release
 from collector.kube.parts import FINALIZER
-from collector.policy.nodes import LENDING_ANNOTATION
+from collector.policy.amplified_status import AMPLIFIED_ANNOTATION, RATIO_ANNOTATION
+from collector.policy.nodes import LENDING_ANNOTATION, NORMALIZATION_ANNOTATION, RAW_ALLOCATABLE_ANNOTATION
 from collector.policy.resources import CRANE_PROFILE, DEFAULT_PROFILE
 from tests.support.fake_api import api_pod
 
@@ -46,7 +48,8 @@ class Fleet:
     def __init__(self):
         self.nodes, self.pods, self.clusterrolebindings = {}, {}, {}
         self.validatingadmissionpolicybindings, self.validatingadmissionpolicies, self.clusterroles = {}, {}, {}
-        self.mutatingwebhookconfigurations = {}
+        self.mutatingwebhookconfigurations, self.rolebindings, self.roles = {}, {}, {}
+        self.deployments, self.secrets = {}, {}
         self.writes, self.said = [], []
         self.before_request = lambda request: None  # May act, or give the response.
 
@@ -92,7 +95,9 @@ class Fleet:
     def _answer(self, request):
         if response := self.before_request(request):
             return response
-        kind, _, rest = request.url.path.partition("/v1/")[2].partition("/")
+        kind, _, rest = re.sub(r".*?/v1\w*/(namespaces/[^/]+/)?", "", request.url.path, count=1).partition("/")
+        if not hasattr(self, kind):
+            return httpx2.Response(404)
         objects, name, query = getattr(self, kind), rest.removesuffix("/status"), request.url.params
         if request.method == "GET":
             wanted = [term.partition("=") for term in query["labelSelector"].split(",") if term]
@@ -324,6 +329,96 @@ async def test_a_busy_server_and_a_node_that_goes_away_are_no_failures(fleet):
     assert (await fleet.clean(), fleet.traces("a")) == ([], {})
 
 
+RAW, AMPLIFIED = {"cpu": "4", "memory": "8Gi"}, {"cpu": "6", "memory": "8Gi"}
+
+
+def add_amplified(fleet, name, writer="cgpulse", is_our_webhook=True):
+    written = {RATIO_ANNOTATION: '{"cpu":1.50}', NORMALIZATION_ANNOTATION: "1.50"}
+    records = {RAW_ALLOCATABLE_ANNOTATION: json.dumps(RAW)}
+    records |= {AMPLIFIED_ANNOTATION: json.dumps(AMPLIFIED)} if is_our_webhook else {}
+    owned = {"manager": writer, "fieldsV1": {"f:metadata": {"f:annotations": {f"f:{key}": {} for key in written}}}}
+    metadata = {"name": name, "annotations": written | records, "managedFields": [owned]}
+    fleet.nodes[name] = {"metadata": metadata, "status": {"allocatable": dict(AMPLIFIED)}}
+
+
+def add_controller(fleet, *switches):
+    fleet.deployments["boss"], fleet.secrets["boss"] = {}, {}
+    for switch in ("controller", *switches):
+        fleet.add_part(fleet.clusterrolebindings, f"all:{switch}", switch, "controller")
+    fleet.clusterrolebindings["all:controller"]["metadata"]["labels"]["cgpulse.io/controller"] = "boss"
+
+
+async def test_nodes_go_back_to_raw_once_the_controller_cannot_write_and_only_our_annotations_go(fleet):
+    add_controller(fleet, "amplification")
+    add_amplified(fleet, "ours")
+    add_amplified(fleet, "by-hand", writer="kubectl-annotate")
+    add_amplified(fleet, "koordinators", writer="koord-manager", is_our_webhook=False)
+    fleet.add_pod("web", "ours", {})
+    fleet.pods["web"]["spec"]["containers"][0]["resources"] = {"requests": {"cpu": "5"}}
+    untouched = copy.deepcopy(fleet.nodes["koordinators"])
+    await fleet.clean()
+    found = {
+        name: (each["status"]["allocatable"], {*each["metadata"]["annotations"]}) for name, each in fleet.nodes.items()
+    }
+    assert (found["ours"], found["by-hand"]) == ((RAW, set()), (RAW, {RATIO_ANNOTATION, NORMALIZATION_ANNOTATION}))
+    assert fleet.nodes["koordinators"] == untouched
+    assert fleet.writes[0] == ("DELETE", "all:amplification")
+    assert f"Leaving {RATIO_ANNOTATION} on 1 node (by-hand). Another program wrote it." in fleet.said
+    assert "Pods request more than the raw allocatable on 1 node (ours)" in " ".join(fleet.said)
+
+
+@pytest.mark.parametrize(
+    "scope",
+    [{"release": Release("cgpulse", "other")}, {"selector": "pool"}, {"switches": ["sharing"]}, {"is_dry_run": True}],
+)
+async def test_amplification_that_is_to_go_on_is_left_alone(fleet, scope):
+    add_controller(fleet, "amplification")
+    add_amplified(fleet, "a")
+    fleet.nodes["a"]["metadata"]["labels"] = {"pool": "old"}
+    await fleet.clean(**scope)
+    assert not fleet.writes
+
+
+async def test_a_controller_outside_the_chart_that_amplifies_again_is_named(fleet):
+    fleet.before_request = lambda request: add_amplified(fleet, "a")
+    with pytest.raises(UserError, match=r"still amplifies 1 node \(a\). Set amplification's mode"):
+        await fleet.clean()
+
+
+async def test_the_controller_and_its_secret_go_with_its_last_switch(fleet):
+    add_controller(fleet, "sharing", "rightsizing")
+    await fleet.clean(switches=["sharing"])
+    assert ([*fleet.clusterrolebindings], [*fleet.secrets]) == (["all:controller", "all:rightsizing"], ["boss"])
+    await fleet.clean(switches=["rightsizing"])
+    assert fleet.clusterrolebindings == fleet.deployments == fleet.secrets == {}
+
+
+async def test_resized_pods_and_users_objects_are_named_and_left_as_they_are(fleet):
+    add_controller(fleet, "sharing", "rightsizing")
+    fleet.add_part(fleet.mutatingwebhookconfigurations, "all:webhook", "sharing")
+    fleet.add_part(fleet.rolebindings, "all:sharing", "sharing", namespace="shop")
+    fleet.add_part(fleet.rolebindings, "all:a-tenants-own", "sharing", namespace="shop")
+    selectors = {
+        "objectSelector": {"matchLabels": {"app": "probe"}},
+        "namespaceSelector": {"matchExpressions": [{"operator": "In", "values": ["shop"]}]},
+    }
+    fleet.mutatingwebhookconfigurations["all:webhook"]["webhooks"] = [selectors]
+    fleet.add_pod("probe", "a", {}, labels={"app": "probe"})
+    fleet.add_pod("web", "a", {})
+    fleet.effectiveverticalpodautoscalers = {
+        name: {
+            "metadata": {"namespace": "shop"},
+            "spec": {"targetRef": {"kind": "Deployment", "name": name}, "updatePolicy": {"updateMode": mode}},
+        }
+        for name, mode in (("web", "Auto"), ("db", "Off"))
+    }
+    await fleet.clean()
+    assert "sharing gave to 1 pod (shop/probe) stay" in fleet.said[0]
+    assert "the pods of 1 workload (shop/Deployment/web) stay" in fleet.said[1]
+    assert (len(fleet.pods), len(fleet.effectiveverticalpodautoscalers)) == (2, 2)
+    assert ([*fleet.rolebindings], fleet.mutatingwebhookconfigurations) == (["all:a-tenants-own"], {})
+
+
 @pytest.mark.parametrize(
     ("method", "response", "message"),
     [
@@ -341,7 +436,9 @@ async def test_a_refusal_names_its_cause_and_cure(fleet, method, response, messa
         await fleet.clean()
 
 
-@pytest.mark.parametrize("option", ["--release=blue", "--release=a/", "--release=", "--selector= ", "--context="])
+@pytest.mark.parametrize(
+    "option", ["--release=blue", "--release=a/", "--release=", "--selector= ", "--context=", "--only=all"]
+)
 def test_a_doubtful_option_is_refused_before_any_cluster_is_asked(option, monkeypatch):
     monkeypatch.setenv("PATH", "")
     assert CliRunner().invoke(main, ["cleanup", option]).exit_code == 2

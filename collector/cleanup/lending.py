@@ -15,6 +15,7 @@ from collector.policy.pods import Json
 from collector.policy.resources import NOTHING, PROFILES, RESOURCES, Amounts, Profile
 
 MAX_REWRITES = 4
+_PROFILE_LABEL = "cgpulse.io/profile"
 
 
 class Lending:
@@ -40,7 +41,9 @@ class Lending:
     async def _look(self) -> None:
         api, scope = self._job.api, self._job.scope
         lenders = (each for each in await parts(api, BINDINGS) if each.switch == "colocation" and each.is_power)
-        self._grants = {each.release: PROFILES[each.profile] for each in lenders if each.profile in PROFILES}
+        self._grants = {
+            each.release: profile for each in lenders if (profile := PROFILES.get(each.labels.get(_PROFILE_LABEL, "")))
+        }
         self._agents = await fleet.agents(api)
         # A node with no agent may have left this release's pool, unless it could be another's.
         takes_orphans = self._grants.keys() == {scope.release}

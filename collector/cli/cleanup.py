@@ -20,7 +20,7 @@ from collector.policy.resources import PROFILES, describe
 @click.command("cleanup")
 @click.option("--release", metavar="NAMESPACE/NAME", help="Only this release of the chart, and its nodes.")
 @click.option("--only", type=click.Choice(SWITCHES), multiple=True, help="Only this switch. It may be repeated.")
-@click.option("-l", "--selector", metavar="LABELS", help="Only the nodes with these labels, such as pool=batch.")
+@click.option("-l", "--selector", metavar="LABELS", help="Only lending on the nodes with these labels.")
 @click.option("--profile", type=click.Choice(list(PROFILES)), help="Also remove its resources if others wrote them.")
 @click.option("--wait", type=DURATION, default="0s", help="How long to wait for borrowers to end.")
 @click.option("--dry-run", is_flag=True, help="Say what would be done, and write nothing.")
@@ -47,6 +47,8 @@ def command(
         raise click.UsageError("An option is empty. Give it a value, or leave it out.")
     if release and (release.count("/") != 1 or "" in release.split("/")):
         raise click.UsageError("Write --release as NAMESPACE/NAME, from `helm list --all-namespaces`.")
+    if selector and {*only} - {"colocation"}:
+        raise click.UsageError("--selector ends lending only: the controller serves every node. Leave out one option.")
     named = Release(*release.split("/")) if release else None
     scope = Scope(named, selector or "", PROFILES.get(profile or ""), only or SWITCHES)
     kubectl = Kubectl(kubeconfig, context).pinned()

@@ -36,6 +36,10 @@ class Forbidden(UserError):
     pass
 
 
+class Missing(UserError):
+    pass
+
+
 class AdminApi:
     """Each call may be repeated, so a passing failure is retried. Any other raises UserError."""
 
@@ -83,7 +87,9 @@ class AdminApi:
                     break
                 await asyncio.sleep(pause)
         cure = _CURES.get(status, "Check that `kubectl get nodes` works, and run it again.")
-        raise (Forbidden if status == 403 else UserError)(f"Cannot {method} /{path}: {cause.rstrip('.')}. {cure}")
+        raise {403: Forbidden, 404: Missing}.get(status, UserError)(
+            f"Cannot {method} /{path}: {cause.rstrip('.')}. {cure}"
+        )
 
 
 def _complaint(response: httpx2.Response) -> str:

@@ -16,7 +16,7 @@ from collector.policy.resources import PROFILES, RESOURCES, UNSTATED, Profile
 NODES = "api/v1/nodes"
 PODS = "api/v1/pods"
 INSTANCE_LABEL = "app.kubernetes.io/instance"
-_UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
+UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 
 
 class Release(NamedTuple):
@@ -47,18 +47,22 @@ class FleetNode:
             for profile, view in views.items()
             if not view.lent_capacity == view.lent_allocatable == UNSTATED
         }
-        owned = {
-            key
-            for entry in metadata.get("managedFields") or ()
-            if entry.get("manager") == FIELD_MANAGER
-            for part in ("f:capacity", "f:allocatable")
-            for key in entry.get("fieldsV1", {}).get("f:status", {}).get(part, ())
-        }
+        owned = written_keys(node, "status", "capacity") | written_keys(node, "status", "allocatable")
         return cls(
             (metadata.get("annotations") or {}).get(LENDING_ANNOTATION) == "stopped",
             advertised,
-            frozenset(each for each in advertised if any(f"f:{each.name(name)}" in owned for name in RESOURCES)),
+            frozenset(each for each in advertised if any(each.name(name) in owned for name in RESOURCES)),
         )
+
+
+def written_keys(item: Json, section: str, field: str) -> set[str]:
+    """The keys of one of an object's maps that cgpulse was the last to change."""
+    return {
+        key.removeprefix("f:")
+        for entry in item["metadata"].get("managedFields") or ()
+        if entry.get("manager") == FIELD_MANAGER
+        for key in entry.get("fieldsV1", {}).get(f"f:{section}", {}).get(f"f:{field}", ())
+    }
 
 
 async def agents(api: AdminApi) -> dict[str, set[Release]]:
@@ -79,7 +83,7 @@ async def nodes(api: AdminApi, labels: str) -> dict[str, FleetNode]:
 async def borrowers(api: AdminApi, profiles: Collection[Profile]) -> list[Borrower]:
     """Those that have not finished, with or without a node."""
     found = []
-    async for text in api.items(PODS, fields=_UNFINISHED):
+    async for text in api.items(PODS, fields=UNFINISHED):
         for profile in profiles:
             # Most pods are online, and need no decoding.
             if any(profile.name(resource).encode() in text for resource in RESOURCES):

@@ -1,19 +1,27 @@
-"""The cluster-wide objects that the chart makes for one switch, found by their labels."""
+"""The objects that the chart makes for one switch, found by their labels."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import msgspec
 
 from collector.kube.admin import AdminApi
 from collector.kube.fleet import INSTANCE_LABEL, Release
+from collector.policy.pods import Json
 
-BINDINGS = "apis/rbac.authorization.k8s.io/v1/clusterrolebindings"
-ROLES = "apis/rbac.authorization.k8s.io/v1/clusterroles"
-WEBHOOKS = "apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
-POLICY_BINDINGS = "apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings"
-POLICIES = "apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies"
-KINDS = (BINDINGS, WEBHOOKS, POLICY_BINDINGS, POLICIES, ROLES)
+_RBAC, _ADMISSION = "apis/rbac.authorization.k8s.io/v1", "apis/admissionregistration.k8s.io/v1"
+BINDINGS, ROLES = f"{_RBAC}/clusterrolebindings", f"{_RBAC}/clusterroles"
+WEBHOOKS = f"{_ADMISSION}/mutatingwebhookconfigurations"
+_POWERS = (BINDINGS, f"{_RBAC}/rolebindings", WEBHOOKS)
+KINDS = (
+    *_POWERS,
+    f"{_ADMISSION}/validatingadmissionpolicybindings",
+    f"{_ADMISSION}/validatingadmissionpolicies",
+    ROLES,
+    f"{_RBAC}/roles",
+)
 FINALIZER = "cgpulse.io/cleanup"
+CONTROLLER = "controller"  # Stands for the switch in what the controller needs for any.
 
 _NAMESPACE_LABEL = "cgpulse.io/namespace"
 _SWITCH_LABEL = "cgpulse.io/switch"
@@ -21,18 +29,36 @@ _SELECTOR = ",".join(("app.kubernetes.io/name=cgpulse", _NAMESPACE_LABEL, INSTAN
 
 
 class Part(NamedTuple):
-    kind: str
-    name: str
-    uid: str
-    release: Release
-    switch: str
-    component: str
-    profile: str | None
-    finalizers: tuple[str, ...]
+    kind: str  # The path that lists it.
+    item: Json
+
+    @property
+    def metadata(self) -> Json:
+        metadata: Json = self.item["metadata"]
+        return metadata
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        labels: Mapping[str, str] = self.metadata["labels"]
+        return labels
 
     @property
     def path(self) -> str:
-        return f"{self.kind}/{self.name}"
+        group, _, plural = self.kind.rpartition("/")
+        where = f"namespaces/{namespace}/" if (namespace := self.metadata.get("namespace")) else ""
+        return f"{group}/{where}{plural}/{self.metadata['name']}"
+
+    @property
+    def release(self) -> Release:
+        return Release(self.labels[_NAMESPACE_LABEL], self.labels[INSTANCE_LABEL])
+
+    @property
+    def switch(self) -> str:
+        return self.labels[_SWITCH_LABEL]
+
+    @property
+    def component(self) -> str | None:
+        return self.labels.get("app.kubernetes.io/component")
 
     @property
     def is_guard(self) -> bool:
@@ -46,25 +72,11 @@ class Part(NamedTuple):
     @property
     def is_power(self) -> bool:
         """Whether the switch can write for as long as this exists."""
-        return self.kind in (BINDINGS, WEBHOOKS) and not self.is_for_hook
+        return self.kind in _POWERS and not self.is_for_hook
 
 
 async def parts(api: AdminApi, *kinds: str) -> list[Part]:
-    found = []
-    for kind in kinds:
-        async for text in api.items(kind, labels=_SELECTOR):
-            metadata = msgspec.json.decode(text)["metadata"]
-            labels = metadata["labels"]
-            found.append(
-                Part(
-                    kind,
-                    metadata["name"],
-                    metadata.get("uid", ""),
-                    Release(labels[_NAMESPACE_LABEL], labels[INSTANCE_LABEL]),
-                    labels[_SWITCH_LABEL],
-                    labels.get("app.kubernetes.io/component", ""),
-                    labels.get("cgpulse.io/profile"),
-                    tuple(metadata.get("finalizers") or ()),
-                )
-            )
-    return found
+    found = [Part(kind, msgspec.json.decode(text)) for kind in kinds async for text in api.items(kind, _SELECTOR)]
+    # Any tenant can label a Role, so one counts only if it is named after a cluster-wide part.
+    names = {each.metadata["name"] for each in found if not each.metadata.get("namespace")}
+    return [each for each in found if each.metadata["name"] in names]

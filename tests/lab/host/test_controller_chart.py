@@ -1,6 +1,7 @@
 """What the chart renders for the controller, with no cluster."""
 
 import json
+import re
 
 import pytest
 
@@ -92,3 +93,17 @@ def test_the_schema_offers_only_settings_that_the_controller_has(section):
     schema = json.loads((CHART / "values.schema.json").read_text())["properties"]
     assert {f"{section}_{name}" for name in schema[section]["properties"]} <= CONTROLLER_SETTINGS.keys()
     assert schema["controller"]["properties"]["settings"]["properties"].keys() <= CONTROLLER_SETTINGS.keys()
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_the_hook_may_remove_every_part_of_an_active_feature(feature):
+    rendered = render(**switches("active", [feature]))
+    [role] = (each for each in rendered if "rules" in each and ":cleanup" in each["metadata"]["name"])
+    rules = [rule for rule in role["rules"] if "delete" in rule["verbs"]]
+    deletable = {(kind, name) for rule in rules for kind in rule["resources"] for name in rule["resourceNames"]}
+    parts = [each for each in rendered if "cgpulse.io/switch" in each["metadata"].get("labels", {})]
+    assert {(re.sub("ys$", "ies", each["kind"].lower() + "s"), each["metadata"]["name"]) for each in parts} <= deletable
+    # Cleanup knows a namespaced part by a cluster-wide one of the same name.
+    assert {each["metadata"]["name"] for each in parts} == {
+        each["metadata"]["name"] for each in parts if "namespace" not in each["metadata"]
+    }

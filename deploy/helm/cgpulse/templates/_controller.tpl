@@ -19,6 +19,12 @@
 {{ set (include "cgpulse.labels" . | fromYaml) "app.kubernetes.io/component" "controller" | toYaml }}
 {{- end }}
 
+{{/* For the cluster-wide objects that any feature needs. By these `cgpulse cleanup` removes the controller. */}}
+{{- define "cgpulse.controllerPartLabels" -}}
+{{- $part := dict "root" . "switch" "controller" "component" "controller" "labels" (dict "cgpulse.io/controller" (include "cgpulse.controllerName" .)) }}
+{{- (include "cgpulse.partMetadata" $part | fromYaml).labels | toJson }}
+{{- end }}
+
 {{- define "cgpulse.controllerMetadata" -}}
 name: {{ include "cgpulse.controllerName" . }}
 namespace: {{ .Release.Namespace | quote }}

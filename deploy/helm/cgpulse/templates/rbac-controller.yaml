@@ -3,7 +3,7 @@
 {{- $name := include "cgpulse.controllerName" $ }}
 {{- $role := print (include "cgpulse.clusterName" $) ":controller" }}
 {{- $policy := print "own-webhooks." $name "." $.Release.Namespace }}
-{{- $labels := include "cgpulse.controllerLabels" $ | fromYaml | toJson }}
+{{- $labels := include "cgpulse.controllerPartLabels" $ }}
 {{- $webhooks := list }}
 {{- $writes := false }}
 {{- range $features }}
