@@ -59,6 +59,8 @@ lock:
 	build/lock/bin/pip install --quiet . $(DEV_TOOLS)
 	sed -i '2,$$d' requirements-dev.txt
 	build/lock/bin/pip freeze --exclude cgpulse >>requirements-dev.txt
+	# No release of numpy has wheels for both Python 3.11 and 3.15.
+	sed -i '/^numpy==/s/$$/; python_version < "3.15"/' requirements-dev.txt
 
 manifests:
 	{ echo '# Rendered from deploy/helm/cgpulse by `make manifests`.'; \

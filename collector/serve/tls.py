@@ -1,10 +1,10 @@
 """TLS for both servers. Each new connection looks at the files, so a change needs no timer and no restart."""
 
 import logging
-import os
 import ssl
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -142,7 +142,7 @@ def _load(pem: _Pem) -> _Loaded:
 @contextmanager
 def _as_file(content: bytes) -> Iterator[str]:
     """`ssl` loads only from paths. This way it checks the very bytes that gRPC gets, and no key is written to disk."""
-    with os.fdopen(os.memfd_create("pem"), "wb") as file:
+    with tempfile.TemporaryFile(dir="/dev/shm") as file:  # conda-forge's Python has no memfd_create.
         file.write(content)
         file.flush()
         yield f"/proc/self/fd/{file.fileno()}"
