@@ -5,7 +5,9 @@ the cache looks like nothing. MemAvailable has neither fault and costs one read,
 """
 
 import asyncio
+import contextlib
 import math
+import os
 import re
 from collections import deque
 from pathlib import Path
@@ -14,7 +16,7 @@ from typing import NamedTuple
 from collector.managers.view import View
 from collector.policy.eviction import NodeMemory
 from collector.sampling.layout import SECOND
-from collector.sampling.metrics import BY_NAME
+from collector.sampling.metrics import BY_NAME, Cadence
 from collector.series import windows
 
 GLANCE_SECONDS = 0.1
@@ -45,15 +47,22 @@ class Memory:
         self._view = view
         self._sampler = view.session.sampler
         self._meminfo = proc_root / "meminfo"
+        self._meminfo_fd = 0  # Kept open, so that a shortage of descriptors does not blind it.
         self._trend = deque[_Point](maxlen=128)
 
     async def watch(self, seconds: float) -> bool:
         """Returns after that long, or with True as soon as memory has fallen notably."""
         floor = self._kernel_estimate() - NOTABLE_FALL * self._allocatable()
-        for _ in range(round(seconds / GLANCE_SECONDS)):
-            await asyncio.sleep(GLANCE_SECONDS)
-            if self._kernel_estimate() < floor:
-                return True
+        sweeps = round(GLANCE_SECONDS * SECOND) // self._sampler.intervals_ns[Cadence.FAST]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while True:
+                    if sweeps:  # The throttle wakes Python then anyway, and waking is most of the cost.
+                        await self._view.session.wait_for_sweep(self._sampler.sequence() + sweeps)
+                    else:
+                        await asyncio.sleep(GLANCE_SECONDS)
+                    if self._kernel_estimate() < floor:
+                        return True
         return False
 
     async def refresh(self) -> None:
@@ -95,8 +104,8 @@ class Memory:
 
     def _kernel_estimate(self) -> float:
         try:
-            with self._meminfo.open("rb", buffering=0) as file:
-                found = _AVAILABLE.search(file.read(256))
+            self._meminfo_fd = self._meminfo_fd or os.open(self._meminfo, os.O_RDONLY)
+            found = _AVAILABLE.search(os.pread(self._meminfo_fd, 256, 0))
         except OSError:  # The sampler reports that.
             found = None
         return int(found[1]) * 1024 if found else math.inf
