@@ -77,7 +77,8 @@ class Registrar:
                 pause = min(pause, PAUSE_AFTER_FAILURE)
             await asyncio.sleep(SHORTEST_PAUSE)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), pause)
+                async with asyncio.timeout(pause):
+                    await self._changed.wait()
 
     async def _reconcile(self) -> None:
         # In this order, what is read of the Secret is no older than what another replica put in a configuration.

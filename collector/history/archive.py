@@ -109,14 +109,16 @@ class Archive:
                 os.close(self._lock)
 
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._worker.run(finish), seconds)
+            async with asyncio.timeout(seconds):
+                await self._worker.run(finish)
         self._worker.stop()
 
     async def _call(self, use: Callable[[Store], T], *, again: bool = True) -> T:
         if not self._is_stuck:
             result = self._worker.run(lambda: self._attempt(use, again=again))
             try:
-                return await asyncio.wait_for(result, PATIENCE_SECONDS)
+                async with asyncio.timeout(PATIENCE_SECONDS):
+                    return await result
             except TimeoutError:
                 self._is_stuck = True  # Until the worker gets to this, so that no work piles up behind it.
                 self._worker.run(lambda: None).add_done_callback(lambda _: setattr(self, "_is_stuck", False))

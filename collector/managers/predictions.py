@@ -48,7 +48,8 @@ class Predictions:
         """Or each start would lend by the history for a while, though the object may say to lend less."""
         if self._settings.forecast == "prediction":
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._was_answered.wait(), FIRST_ANSWER_SECONDS)
+                async with asyncio.timeout(FIRST_ANSWER_SECONDS):
+                    await self._was_answered.wait()
 
     def peak(self) -> Stated:
         """Unstated where the object is missing, not ready or out of date."""

@@ -40,7 +40,8 @@ class _Round(threading.Thread):
         while not self.done.is_set():
             before = len(self.results)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.done.wait(), PATIENCE_SECONDS)
+                async with asyncio.timeout(PATIENCE_SECONDS):
+                    await self.done.wait()
             if len(self.results) == before and self.current is not None and self.current not in self.results:
                 self.abandoned = True
                 return False

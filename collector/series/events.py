@@ -159,7 +159,8 @@ class EventLog:
                     await asyncio.sleep(RETRY_SECONDS)
         finally:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.save(), EXIT_SECONDS)
+                async with asyncio.timeout(EXIT_SECONDS):
+                    await self.save()
 
     async def save(self) -> bool:
         """Whether all is now on disk."""
