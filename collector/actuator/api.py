@@ -66,6 +66,9 @@ class ApiWriter(ApiSender):
     async def patch_node_status(self, patch: Json) -> Reply:
         return await self.send("PATCH", f"api/v1/nodes/{self._node_name}/status", patch)
 
+    async def annotate_node(self, key: str, text: str) -> Reply:
+        return await self.send("PATCH", f"api/v1/nodes/{self._node_name}", {"metadata": {"annotations": {key: text}}})
+
     async def evict(self, pod: Pod, grace_seconds: int) -> Reply:
         path = f"api/v1/namespaces/{pod.namespace}/pods/{pod.name}/eviction"
         return await self.send("POST", path, eviction_body(pod, grace_seconds))

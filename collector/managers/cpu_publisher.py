@@ -57,7 +57,8 @@ class CpuPublisher:
         return True
 
     async def _send(self, cpu: CpuInfo) -> None:
-        reply = await self._api.patch_node_status({"metadata": {"annotations": {CPU_INFO_ANNOTATION: cpu.annotation}}})
-        if cause := refusal(reply, "patch nodes/status"):
+        # Not through the status, so that this right and the right to lend can each be taken away alone.
+        reply = await self._api.annotate_node(CPU_INFO_ANNOTATION, cpu.annotation)
+        if cause := refusal(reply, "patch nodes"):
             self._view.session.problems.report(_TOPIC, f"Cannot publish {CPU_INFO_ANNOTATION} on the Node. {cause}")
             raise WriteFailed(cause)

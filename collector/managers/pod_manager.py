@@ -233,13 +233,18 @@ class PodManager:
         self._is_unsaved.set()
 
     async def _lift_throttles(self) -> None:
-        """Normalized quotas stay, since the node goes on offering more CPUs."""
+        """Normalized quotas stay while the node offers more CPUs. After a cleanup, no agent may follow this one."""
         if not self._is_active:
             return
         lifts = (
-            self._lifter.lift(limit, "the agent stops", normalization=self._normalization, is_in_flight=is_in_flight)
+            self._lifter.lift(
+                limit,
+                "the agent stops",
+                normalization=self._normalization if limit.is_lent else ONE,
+                is_in_flight=is_in_flight,
+            )
             for limit, is_in_flight in self._quotas()
-            if limit.is_lent
+            if limit.is_lent or limit.path in self._releasing
         )
         with contextlib.suppress(TimeoutError):  # The checkpoint leaves the rest to the next start.
             async with asyncio.timeout(EXIT_SECONDS):

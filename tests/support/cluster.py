@@ -121,8 +121,11 @@ class PodCgroup:
         container_id = found["status"]["containerStatuses"][0]["containerID"].partition("//")[2]
         self._path = f"kubepods/{found['status']['qosClass'].lower()}/pod{found['metadata']['uid']}/{container_id}"
 
+    def file(self, name):
+        return Path("/sys/fs/cgroup", name.partition(".")[0], self._path, name)
+
     def read(self, file):
-        return Path("/sys/fs/cgroup", file.partition(".")[0], self._path, file).read_text()
+        return self.file(file).read_text()
 
     def quota(self):
         return int(self.read("cpu.cfs_quota_us"))

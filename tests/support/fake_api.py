@@ -80,6 +80,7 @@ class FakeApi:
     def _route(self, router):
         router.add_get("/api/v1/{kind}", self._answer)
         router.add_patch("/api/v1/nodes/node-1/{what}", self._write)
+        router.add_patch("/api/v1/nodes/{what:node-1}", self._write)
         router.add_post("/api/v1/namespaces/{namespace}/pods/{pod}/{what}", self._write)
         router.add_post("/api/v1/namespaces/{namespace}/{what}", self._write)
 
@@ -112,7 +113,7 @@ class FakeApi:
         self.writes.append((what, body))
         if (refusal := self.write_refusal(what, body)) is not None:
             return refusal
-        if what != "status":
+        if what not in ("status", "node-1"):
             return web.json_response({}, status=201)
         node = self.objects["nodes"]["uid-node"]
         status = dict(node.get("status", {}))

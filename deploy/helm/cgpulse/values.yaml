@@ -38,6 +38,8 @@ rightsizing:
 # Amplifies nodes' allocatable, and normalizes their CPUs.
 amplification:
   mode: disabled
+  # Your ConfigMap with the ratios, in the release's namespace unless you write NAMESPACE/NAME.
+  config_map: cgpulse-amplification
 
 controller:
   replicas: 2

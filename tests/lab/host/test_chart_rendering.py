@@ -194,6 +194,22 @@ def test_rights_and_a_writable_mount_come_only_with_what_is_switched_on(colocati
     assert bool(policies) == any(each["kind"] == "Job" for each in rendered) == (colocation["mode"] == "active")
 
 
+@pytest.mark.parametrize("mode", ["dry-run", "active"])
+def test_amplification_writes_only_when_active_and_reads_only_its_config_map(mode, tmp_path):
+    rendered, is_active = render(amplification={"mode": mode, "config_map": "koord/slo"}), mode == "active"
+    assert agents_rights(rendered) - agents_rights(render()) == (
+        {"patch nodes", "create events"} if is_active else set()
+    )
+    mounts = pod_of(rendered)["spec"]["containers"][0]["volumeMounts"]
+    assert ("cgroup" in [mount["name"] for mount in mounts if not mount.get("readOnly")]) == is_active
+    agents = [each for each in rendered if each["metadata"]["name"] == "cgpulse"]
+    assert settings_of(agents, tmp_path).switches == {"amplification": mode}
+    own = {each["kind"]: each for each in rendered if each["metadata"]["name"].endswith(":amplification")}
+    assert any("patch" in rule["verbs"] for rule in own["ClusterRole"]["rules"]) == is_active
+    assert (own["Role"]["metadata"]["namespace"], own["Role"]["rules"][0]["resourceNames"]) == ("koord", ["slo"])
+    assert any(each["kind"] == "MutatingWebhookConfiguration" for each in rendered) == is_active
+
+
 def test_the_chart_offers_each_colocation_setting_and_profile_that_the_agent_has(tmp_path):
     schema = json.loads((CHART / "values.schema.json").read_text())["properties"]["colocation"]["properties"]
     section = {each.name: each.default_text for each in SETTINGS.values() if each.section == "colocation"}

@@ -4,7 +4,7 @@
 {{- end }}
 
 {{- define "cgpulse.writesCgroups" -}}
-{{- if and (include "cgpulse.lends" .) (eq .Values.colocation.writer "cgroupfs") }}true{{ end -}}
+{{- if and (or (include "cgpulse.lends" .) (include "cgpulse.amplifies" .)) (eq .Values.colocation.writer "cgroupfs") }}true{{ end -}}
 {{- end }}
 
 {{/* The extended resources of each profile. */}}

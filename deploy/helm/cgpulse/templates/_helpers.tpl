@@ -64,11 +64,17 @@ imagePullSecrets:
   {{- $_ := set $own "cri_socket" (print "/proc/1/root" (regexReplaceAll "^/var/run/" . "/run/")) }}
 {{- end }}
 {{- $_ := merge $own (include "cgpulse.accessConfig" . | fromYaml) }}
-{{- if ne .Values.colocation.mode "disabled" }}
-  {{- if not (and (include "cgpulse.readsHost" .) (include "cgpulse.watchesPods" .)) }}
-    {{- fail "colocation.mode needs the node's cgroups and pods. Leave out settings.source: cadvisor and settings.watch_pods: false." }}
+{{- range list "colocation" "amplification" }}
+  {{- if ne (get $.Values .).mode "disabled" }}
+    {{- if not (and (include "cgpulse.readsHost" $) (include "cgpulse.watchesPods" $)) }}
+      {{- fail (print . ".mode needs the node's cgroups and pods. Leave out settings.source: cadvisor and settings.watch_pods: false.") }}
+    {{- end }}
+    {{- /* Its writer and conflict_pause hold for both. */}}
+    {{- $_ := set $own "colocation" $.Values.colocation }}
   {{- end }}
-  {{- $_ := set $own "colocation" .Values.colocation }}
+{{- end }}
+{{- if ne .Values.amplification.mode "disabled" }}
+  {{- $_ := set $own "amplification" (pick .Values.amplification "mode") }}
 {{- end }}
 {{- mergeOverwrite (omit .Values.settings "cadvisor_url") $own | toYaml }}
 {{- end }}

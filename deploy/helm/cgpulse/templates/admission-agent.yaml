@@ -70,20 +70,7 @@ The object selector spares everyone else's evictions that cost.
       message: An agent may evict only borrowers on the node that it runs on.
 ---
 {{ include "cgpulse.policy" (dict "root" . "switch" "colocation" "name" "own-events") }}
-  matchConstraints:
-    resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [events]}
-  {{- include "cgpulse.byAgent" . | nindent 2 }}
-    - {name: source, expression: "dyn(object).?source.orValue({})"}
-    - {name: subject, expression: "dyn(object).?involvedObject.orValue({})"}
-  validations:
-    - expression: >-
-        variables.source.?component.orValue('') == 'cgpulse' && variables.source.?host.orValue('') == variables.node &&
-        (variables.subject.?kind.orValue('') == 'Pod'
-          ? namespaceObject.metadata.?labels[?'cgpulse.io/borrow'].hasValue()
-          : variables.subject.?kind.orValue('') == 'Node' && variables.subject.?name.orValue('') == variables.node)
-      reason: Forbidden
-      message: An agent may record events only in its own name, about its node or a pod in a namespace that borrows.
+  {{- include "cgpulse.ownEvents" . }}
 {{- if .Values.colocation.serve_predictions }}
 ---
 {{ include "cgpulse.policy" (dict "root" . "switch" "colocation" "name" "own-predictions" "isOptional" true) }}
@@ -99,4 +86,44 @@ The object selector spares everyone else's evictions that cost.
       reason: Forbidden
       message: An agent may answer only predictions whose targetRef.name or label cgpulse.io/node is its node's name.
 {{- end }}
+{{- end }}
+{{- if include "cgpulse.amplifies" . }}
+---
+{{ include "cgpulse.policy" (dict "root" . "switch" "amplification" "name" "own-cpu-info") }}
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes]}
+  {{- include "cgpulse.byAgent" . | nindent 2 }}
+    - {name: info, expression: "object.metadata.?annotations[?'node.koordinator.sh/cpu-basic-info'].orValue('')"}
+  validations:
+    - expression: request.name == variables.node
+      reason: Forbidden
+      message: An agent may change only the node that it runs on.
+    - expression: >-
+        object.?spec == oldObject.?spec && size(variables.info) <= 1024 &&
+        {{- include "cgpulse.changesOnly" (list "metadata" "managedFields" "annotations") | nindent 8 }} &&
+        {{- include "cgpulse.changesOnly" (list "metadata.?annotations" "node.koordinator.sh/cpu-basic-info") | nindent 8 }}
+      reason: Forbidden
+      message: An agent may change only the annotation node.koordinator.sh/cpu-basic-info, to at most 1024 characters.
+---
+{{- /* Each switch has its own, since either can be cleaned up alone. */}}
+{{ include "cgpulse.policy" (dict "root" . "switch" "amplification" "name" "own-conflict-events") }}
+  {{- include "cgpulse.ownEvents" . }}
+{{- end }}
+
+{{- define "cgpulse.ownEvents" }}
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [events]}
+  {{- include "cgpulse.byAgent" . | nindent 2 }}
+    - {name: source, expression: "dyn(object).?source.orValue({})"}
+    - {name: subject, expression: "dyn(object).?involvedObject.orValue({})"}
+  validations:
+    - expression: >-
+        variables.source.?component.orValue('') == 'cgpulse' && variables.source.?host.orValue('') == variables.node &&
+        (variables.subject.?kind.orValue('') == 'Pod'
+          ? namespaceObject.metadata.?labels[?'cgpulse.io/borrow'].hasValue()
+          : variables.subject.?kind.orValue('') == 'Node' && variables.subject.?name.orValue('') == variables.node)
+      reason: Forbidden
+      message: An agent may record events only in its own name, about its node or a pod in a namespace that borrows.
 {{- end }}

@@ -1,52 +1,19 @@
 """What an active release's admission policies let through. The requests are server-side dry runs, with real tokens."""
 
 import json
-import os
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
-from lightkube import KubeConfig
-from lightkube.config import client_adapter
 
-from collector.policy.eviction_api import eviction_body
-from collector.policy.pods import Pod
 from collector.policy.predictions import API_PATH
 from collector.policy.resources import PROFILES, Profile
 from tests.support.agent import eventually
+from tests.support.callers import ADMITTED, Caller
 from tests.support.cluster import Namespace, container, kubectl, pod, temporary_namespace
 from tests.support.lending import advertise, allow_borrowing, lent, nodes_without_kubelets, placed
 from tests.support.release import temporary_release
 
-ADMITTED = ""
 PREDICTION_CRD = "crd/timeseriespredictions.prediction.crane.io"
-
-
-class Caller:
-    """Its calls return the refusal's message."""
-
-    def __init__(self, token=None):
-        config = KubeConfig.from_file(Path(os.environ["KUBECONFIG"])).get()
-        config.user.token = token or config.user.token
-        self._client = client_adapter.Client(config, client_adapter.ConnectionParams(trust_env=False))
-
-    def ask(self, method, path, body):
-        headers = {"Content-Type": f"application/{'merge-patch+' if method == 'PATCH' else ''}json"}
-        reply = self._client.request(method, path, content=json.dumps(body), headers=headers, params={"dryRun": "All"})
-        return ADMITTED if reply.is_success else reply.json()["message"]
-
-    def patch_status(self, node, **patch):
-        return self.ask("PATCH", f"api/v1/nodes/{node}/status", patch)
-
-    def advertise(self, node, values):
-        return self.patch_status(node, status={"capacity": values, "allocatable": values})
-
-    def create(self, namespace, kind, body):
-        return self.ask("POST", f"api/v1/namespaces/{namespace}/{kind}", body)
-
-    def evict(self, namespace, name, change=lambda body: body):
-        body = eviction_body(Pod.from_api(namespace.get(f"pod/{name}")), 1)
-        return self.create(namespace.name, f"pods/{name}/eviction", change(body))
 
 
 @dataclass
