@@ -1,5 +1,6 @@
 """The gRPC listener: binds the API's methods to services, admits callers, and adds health and reflection."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
@@ -138,13 +139,20 @@ class RpcServer:
                     return await call(request, caller)
                 async with contextlib.aclosing(call(request, caller)) as replies:
                     async for reply in replies:
-                        await context.write(reply)
+                        await _write(context, reply)
             except UserError as error:
                 await caller.refuse(grpc.StatusCode.INVALID_ARGUMENT, str(error))
             return None
 
         bind = grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
         return bind(handle, None, _serialize)
+
+
+async def _write(context: Context, reply: Any) -> None:
+    try:
+        await context.write(reply)
+    except grpc.aio.InternalError:  # The caller has gone, and gRPC would log a fault if it has not heard of that yet.
+        raise asyncio.CancelledError from None
 
 
 class _GuardedReflection(reflection.aio.ReflectionServicer):

@@ -1,9 +1,13 @@
+import asyncio
 import itertools
+from unittest.mock import AsyncMock
 
 import grpc
+import pytest
 
 from collector.client import Client, Selector
 from collector.client import cgpulse_pb2 as pb
+from collector.serve.rpc import _write
 from tests.support.agent import eventually, run_agent
 
 
@@ -27,3 +31,9 @@ def test_one_that_stops_reading_holds_up_nobody_and_later_gets_every_frame(tree)
         assert late == list(range(first + 1, first + 31))
         stalled.cancel()
         eventually(lambda: client.status().subscribers == 0)
+
+
+async def test_a_write_that_fails_because_the_caller_has_gone_is_a_cancellation_and_no_fault():
+    context = AsyncMock(**{"write.side_effect": grpc._cython.cygrpc.ExecuteBatchError})
+    with pytest.raises(asyncio.CancelledError):
+        await _write(context, b"")
