@@ -1,12 +1,17 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-DEV_TOOLS := build clang-format hypothesis import-linter mypy pytest pytest-asyncio pytest-timeout ruff \
+# More than a small machine's cores, since the tests mostly wait. 0 runs them in pytest's own process.
+WORKERS ?= 4
+DEV_TOOLS := build clang-format hypothesis import-linter mypy pytest pytest-asyncio pytest-timeout pytest-xdist ruff \
 	types-cffi types-grpcio types-grpcio-health-checking types-grpcio-reflection types-protobuf types-psutil types-PyYAML
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard build_ext.py csrc/*.[ch] collector/*/*.proto)
 C_FILES := $(wildcard csrc/*.[ch] tests/c/*.[ch])
 
-.PHONY: run build dev test test-c test-lab parity-v2 bench lint format lock manifests clean
+# Container images often set it. The tests start hundreds of processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run build dev test test-c test-lab test-all parity-v2 bench lint format lock manifests clean
 
 run: build
 	$(BIN)/cgpulse run $(ARGS)
@@ -26,13 +31,17 @@ $(VENV)/tools: requirements-dev.txt | $(BIN)/pip
 	touch $@
 
 test: dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=worksteal $(ARGS)
 
 test-c:
 	$(MAKE) --silent --file tests/c/Makefile
 
 test-lab: dev
 	PYTEST=$(BIN)/pytest tests/lab/bin/run-tests $(PARTS)
+
+# The quick tests come first, while the cluster starts and its image is built.
+test-all:
+	$(MAKE) test-lab PARTS='test host guest lint test-c cluster'
 
 # Slow, so only on request: the lab's cluster inside an emulated cgroup v2 kernel. Needs root.
 parity-v2: dev
