@@ -72,6 +72,10 @@ def test_rows_are_sorted_and_of_repeats_the_highest_counts(save):
     ]
 
 
+def test_a_single_point_in_a_whole_number_marks_thousands(save):
+    assert rows(save("series;timestamp;cpu_cores;memory_bytes\nweb;1;1.500;512.000\n")) == [("web", 1, 1.5, 512_000)]
+
+
 def test_an_absent_figure_is_not_zero(save):
     (usage,) = read_usage(save("series,timestamp,cpu_cores\nweb,1,\nweb,2,N/A\nweb,3,0\n"))
     np.testing.assert_array_equal([usage.cpu_cores, usage.memory_bytes], [[np.nan, np.nan, 0], [np.nan] * 3])
@@ -129,9 +133,11 @@ def test_a_file_that_cannot_be_read_is_refused(save, tmp_path):
 @pytest.mark.parametrize("block_length", [1, 50, 1000])
 def test_plain_blocks_and_others_join_up_wherever_they_are_cut(save, monkeypatch, block_length):
     monkeypatch.setattr(usage_csv, "_BLOCK_LENGTH", block_length)
-    plain = "".join(f"s{n % 3},{n},{n},{n}\r\n" for n in range(200))
+    plain = "".join(f"s{n % 3},{n},{n},{n}000\r\n" for n in range(200))
     text = f'{HEADER}{plain}\n"a\n\nb",1,2,3\n{plain}'
-    assert rows(save(text)) == [(f"s{s}", n, n, n) for s in range(3) for n in range(s, 200, 3)] + [("a\n\nb", 1, 2, 3)]
+    assert rows(save(text)) == [(f"s{s}", n, n, 1000 * n) for s in range(3) for n in range(s, 200, 3)] + [
+        ("a\n\nb", 1, 2, 3)
+    ]
     with pytest.raises(UserError, match="line 406: cpu_cores"):
         read_usage(save(text + "s0,1,-1,1\n"))
 

@@ -139,6 +139,8 @@ class _Reader:
         runs = list(map(str.strip, names[firsts]))
         if not all(runs) or len(lines[-1]) >= MAX_LINE_LENGTH or not all(map(_is_within, numbers, limits)):
             return None
+        if any(map(_may_be_grouped, self._figures, numbers[1:])):
+            return None
         self._lines_read += len(lines)
         ids = np.repeat(self._identify(runs), np.diff(firsts, append=len(rows)))
         return ids, *(column.astype(np.float64) for column in numbers)
@@ -205,7 +207,7 @@ class _Reader:
         values = []
         for column in self._figures:
             converted = _quickly(float, texts := cells[self._places[column]], _max_value(column))
-            if converted is None:
+            if converted is None or (_may_be_grouped(column, converted) and "." in "".join(texts)):
                 convert = functools.cache(functools.partial(self._number, column))
                 converted = self._cell_by_cell(rows, column, texts, convert)
             values.append(converted)
@@ -230,9 +232,7 @@ class _Reader:
         if text.lower() in _ABSENT:
             return math.nan
         grouped = _GROUPED.fullmatch(text)
-        if grouped and not column.endswith(
-            ("_cores", "_seconds")
-        ):  # The rest come whole, so here 1,234 is not a fraction.
+        if grouped and _is_whole(column):  # Then 1,234 is not a fraction.
             text = text.replace(grouped["mark"], "")
         elif grouped and grouped["mark"] == "," and self._delimiter != ";":
             raise _BadCell("where the comma could mark decimals or thousands. Write numbers like 1.234 or 1234.")
@@ -267,6 +267,15 @@ def _quickly(convert: Callable[[str], float], texts: Sequence[str], limit: float
 def _max_value(column: str) -> float:
     """A limit that is not set is infinite."""
     return math.inf if "_limit_" in column else 1e6 if column.endswith("_cores") else 2.0**63
+
+
+def _is_whole(column: str) -> bool:
+    return not column.endswith(("_cores", "_seconds"))
+
+
+def _may_be_grouped(column: str, values: Array) -> bool:
+    """Whether 512.000 may have been taken for 512."""
+    return _is_whole(column) and bool(((values > 0) & (values < 1000)).any())
 
 
 def _is_within(values: Array, limit: float) -> bool:

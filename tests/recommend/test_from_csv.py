@@ -134,7 +134,7 @@ def test_the_table_fits_and_says_what_needs_a_look(shop, columns):
     assert "! throttled in 10% of periods at its limit of 500m; 2000m would end that" in text
     assert "! its cpu limit of 500m must rise with the request" in text
     assert "! not enough data" in text
-    assert "add 338m of CPU and 158Mi of memory where too little is requested. That saves $132 a month." in text
+    assert "add 0.34 cores and 0.15 GiB where too little is requested. That saves $132 a month." in text
     assert "removed" not in text
     assert "Left out 1 container no longer running" in done.stderr
 

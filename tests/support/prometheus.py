@@ -5,18 +5,25 @@ import json
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 import urllib.error
 import urllib.parse
 import urllib.request
 from pathlib import Path
 
+import psutil
+
 from tests.support.agent import eventually
 
 
 class Prometheus:
-    def __init__(self, address):
+    def __init__(self, address, pid):
         self.address = address
+        self._pid = pid
+
+    def cpu_seconds(self):
+        return sum(psutil.Process(self._pid).cpu_times()[:2])
 
     def query(self, expression):
         """Pairs of labels and value. Empty also while it is starting."""
@@ -62,7 +69,8 @@ def run_prometheus(*targets, interval="1s", blocks=None, flags=(), **config):
         with log_file.open("wb") as log, subprocess.Popen(["prometheus", *flags], cwd=folder, stderr=log) as process:
             try:
                 eventually(lambda: "Server is ready" in log_file.read_text())
-                yield Prometheus(eventually(lambda: re.search(r'Listening on" address=(\S+)', log_file.read_text()))[1])
+                listening = eventually(lambda: re.search(r'Listening on" address=(\S+)', log_file.read_text()))
+                yield Prometheus(listening[1], process.pid)
             finally:
                 process.kill()
-                print(log_file.read_text())
+                print(log_file.read_text(), file=sys.stderr)

@@ -62,7 +62,7 @@ class Adviser:
             for resource in RESOURCES
         }
         has_ended = now - pool.end > max(8 * DAY if subject.kind == "CronJob" else HOUR, 3 * pool.step)
-        is_gone = has_ended if not template else not container or (has_ended and container.role == "init")
+        is_gone = has_ended and (not container or container.role == "init")  # Or it is scaled to zero for now.
         return Advice(
             subject=subject,
             sizings=sizings,
@@ -101,7 +101,7 @@ def _sizing(
 ) -> Sizing:
     return Sizing(
         current=spec.requests[resource],
-        is_unset=template is not None and spec.requests[resource] is None,
+        is_unset=bool(template and template.container(container)) and spec.requests[resource] is None,
         limit=spec.limits[resource],
         recommended=target.amount if target else None,
         estimate=target.uncapped if target else None,
@@ -127,7 +127,7 @@ def _confidence(targets: Sequence[Target], usage: UsageSummary) -> Confidence:
         return "none"
     covered = usage.covered_seconds() / (7 * DAY)
     least = min(covered if target.confidence is None else target.confidence for target in targets)
-    return "high" if least >= 0.9 else "medium" if least >= 0.4 else "low"
+    return "high" if least >= 0.75 else "medium" if least >= 0.4 else "low"
 
 
 def _throttling(pool: Pool) -> Throttling | None:

@@ -8,9 +8,12 @@ import yaml
 
 from collector.cli.recommend.advice import Advice
 from collector.cli.recommend.inventory import API_VERSIONS, Key
-from collector.cli.text import counted, for_terminal
+from collector.cli.text import for_terminal
 from collector.policy.pods import Container, Pod, Workload
 from collector.policy.resize import Change, changed, format_amount, qos_class, resize_patch
+
+_NAMED = 5
+_STARTED_IN_ORDER = ("sidecar", "init")
 
 
 class _Dumper(yaml.SafeDumper):
@@ -26,15 +29,19 @@ class _Dumper(yaml.SafeDumper):
 
 def as_patches(advice: Sequence[Advice], notify: Callable[[str], None]) -> str:
     workloads: dict[Key, list[Advice]] = defaultdict(list)
+    left_out = defaultdict(list)
     for each in advice:
-        if any(_changes(each)):
+        if obstacle := _obstacle(each, workloads.get(each.subject[:3], ())):
+            left_out[obstacle].append(each.subject.series)
+        elif any(_changes(each)):
             workloads[each.subject[:3]].append(each)
-    if others := ["/".join(filter(None, key)) for key in workloads if key[1] not in API_VERSIONS]:
-        kinds = ", ".join(API_VERSIONS)
-        notify(f"No patch for {', '.join(others[:5])}{' and more' if others[5:] else ''}: patches are for {kinds}.")
-    if short := sum(not each.has_answer for each in advice):
-        notify(f"No patch for {counted(short, 'container')} with not enough data.")
-    documents = [_document(key, containers) for key, containers in workloads.items() if key[1] in API_VERSIONS]
+        for resource, sizing in each.sizings.items():
+            if sizing.held and sizing.recommended:
+                left_out[sizing.held].append(f"the {resource} of {each.subject.series}")
+    for obstacle, names in left_out.items():
+        more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
+        notify(f"No patch for {', '.join(names[:_NAMED])}{more}: {obstacle}.")
+    documents = [_document(key, containers) for key, containers in workloads.items()]
     if not documents:
         return "# Nothing to change.\n"
     # A manager that applies again gives up, and so deletes, each field that it no longer names.
@@ -46,15 +53,30 @@ def as_patches(advice: Sequence[Advice], notify: Callable[[str], None]) -> str:
     return head + "---\n".join(documents)
 
 
+def _obstacle(advice: Advice, patched: Sequence[Advice]) -> str | None:
+    """`patched` are the workload's other containers so far."""
+    if not advice.has_answer:
+        return "not enough data"
+    if advice.subject.kind not in API_VERSIONS:
+        return f"patches are for the kinds {', '.join(API_VERSIONS)}"
+    if advice.template:
+        return None if _in_template(advice) else "not in the workload's template, so set it where it is injected"
+    if advice.role in _STARTED_IN_ORDER and any(each.role in _STARTED_IN_ORDER for each in patched):
+        return "a patch of two sidecars could change the order in which they start, so use the cluster, or -c"
+    return None
+
+
+def _in_template(advice: Advice) -> Container | None:
+    containers = advice.template.containers if advice.template else ()
+    return next((each for each in containers if each.name == advice.subject.container), None)
+
+
 def _changes(advice: Advice) -> Iterator[Change]:
     """A limit is never lowered, and is raised only as far as the request."""
+    container = _in_template(advice)
     for resource, sizing in advice.sizings.items():
-        request = sizing.recommended
-        in_template = advice.template and next(
-            (each.requests[resource] for each in advice.template.containers if each.name == advice.subject.container),
-            None,
-        )
-        if request is not None and not sizing.held and request != (in_template or sizing.current):
+        request, present = sizing.recommended, container.requests[resource] if container else sizing.current
+        if request is not None and not sizing.held and request != present:
             limit = request if sizing.limit and sizing.limit < request else None
             yield Change(advice.subject.container, resource, request, limit)
 
@@ -87,5 +109,7 @@ def _comments(containers: Sequence[Advice], changes: Sequence[Change]) -> Iterat
             yield f"{change.container}: {change.resource} {was} -> {now}{raised} ({each.confidence} confidence)"
     if not (pod := containers[0].template):
         yield "Not checked against the cluster, which will refuse it if the kind, a sidecar or a limit is otherwise."
+        if len(containers) > 1:
+            yield "List the containers in the workload's own order, or applying this changes that order."
     elif qos_class(pod.containers) == "Guaranteed" != qos_class(changed(each, changes) for each in pod.containers):
         yield "Its pods will be Burstable. To keep them Guaranteed, set each limit to its request."

@@ -46,20 +46,20 @@ _TITLES = {
     "resource": "",
     "chart": "BY DAY",
     "peak": "PEAK",
-    "current": "NOW",
+    "current": "REQUEST",
     "arrow": "",
-    "recommended": "REQUEST",
+    "recommended": "ADVISED",
     "saving": "SAVING",
     "money": "A MONTH",
     "evidence": "SURE",
 }
 _TOTAL_TITLES = {
     "name": "NAMESPACE",
-    "cpu current": "CPU",
+    "cpu current": "CORES",
     "cpu arrow": "",
     "cpu recommended": "",
     "cpu saving": "SAVING",
-    "memory current": "MEMORY",
+    "memory current": "GiB",
     "memory arrow": "",
     "memory recommended": "",
     "memory saving": "SAVING",
@@ -76,17 +76,19 @@ class Table:
 
     def containers(self, groups: Mapping[str, Sequence[Advice]]) -> Iterator[str]:
         lines: list[Row | str] = []
+        peaks = (sizing.daily_peaks for group in groups.values() for each in group for sizing in each.sizings.values())
+        days = max(len(bars(each.tolist()).lstrip()) for each in peaks)
         for namespace, group in groups.items():
             if namespace:
                 lines += [""] * bool(lines) + [click.style(for_terminal(namespace), bold=True, fg="cyan")]
             for advice in group:
-                lines += self._rows(advice)
+                lines += self._rows(advice, days)
                 lines += (
                     click.style(line, fg="yellow") for note in _notes(advice) for line in self._wrap(note, "    ! ")
                 )
         yield from self._grid(_TITLES | ({} if any(groups) else {"name": "SERIES"}), lines)
         yield ""
-        yield from (click.style(line, fg=_FAINT) for line in self._wrap(" ".join(_legend(groups))))
+        yield from (click.style(line, fg=_FAINT) for line in _legend(groups))
 
     def totals(self, groups: Mapping[str, Sequence[Advice]]) -> Iterator[str]:
         groups = {namespace: group for namespace, group in groups.items() if namespace}
@@ -106,7 +108,7 @@ class Table:
                 "They come from kube-state-metrics, `cgpulse history --wide`, or the cluster of kubectl's context."
             )
 
-    def _rows(self, advice: Advice) -> Iterator[Row]:
+    def _rows(self, advice: Advice, days: int) -> Iterator[Row]:
         subject = advice.subject
         if subject.is_bare:
             names = Cell(for_terminal(subject.name)), Cell()
@@ -120,7 +122,7 @@ class Table:
             yield {
                 "name": name_cell,
                 "resource": Cell(resource[:3], _FAINT),
-                "chart": Cell(bars(sizing.daily_peaks.tolist()), "blue"),
+                "chart": Cell(bars(sizing.daily_peaks[-days:].tolist()) if days > 1 else "", "blue"),
                 "peak": Cell(_amount(resource, sizing.peak)),
                 **({} if subject.is_bare else _current(resource, sizing)),
                 "recommended": _recommended(resource, sizing),
@@ -133,10 +135,10 @@ class Table:
         row = {"name": name, "money": self._money(self.prices and total.money(self.prices))}
         for resource, figures in total.sums.items():
             if figures:
-                row[f"{resource} current"] = Cell(_amount(resource, figures.current))
+                row[f"{resource} current"] = Cell(_large(resource, figures.current))
                 row[f"{resource} arrow"] = Cell("→", _FAINT)
-                row[f"{resource} recommended"] = Cell(_amount(resource, figures.recommended))
-                row[f"{resource} saving"] = _signed(_amount(resource, figures.saving), figures.saving)
+                row[f"{resource} recommended"] = Cell(_large(resource, figures.recommended))
+                row[f"{resource} saving"] = _signed(_large(resource, figures.saving), figures.saving)
         return row
 
     def _money(self, amount: float | None) -> Cell:
@@ -148,7 +150,7 @@ class Table:
         def both(field: str) -> str:
             amounts = ((name, getattr(total.sums[name], field, 0)) for name in RESOURCES)
             return " and ".join(
-                f"{_amount(name, size)} of {'CPU' if name == 'cpu' else name}" for name, size in amounts if size
+                f"{_large(name, size)} {'cores' if name == 'cpu' else 'GiB'}" for name, size in amounts if size
             )
 
         freed, added = both("freed"), both("added")
@@ -236,13 +238,13 @@ def _notes(advice: Advice) -> Iterator[str]:
 
 def _legend(groups: Mapping[str, Sequence[Advice]]) -> Iterator[str]:
     advice = [each for group in groups.values() for each in group]
-    yield "SURE: confidence, and the history behind it."
+    yield "SURE is the confidence, with the length of the history below it."
     if any(each.saving(name) is not None for each in advice for name in RESOURCES):
-        yield "SAVING: over all replicas."
+        yield "SAVING is of all replicas. Below zero, more is needed."
     if any(sizing.recommended != sizing.estimate for each in advice for sizing in each.sizings.values()):
-        yield "*: raised to the floor."
+        yield "* Raised to the floor: 100m and 256Mi, or the present request if that is less."
     if any(each.is_guessed for each in advice):
-        yield "?: guessed from its pods' names."
+        yield "? The workload is guessed from its pods' names."
 
 
 def _signed(text: str, amount: float | None) -> Cell:
@@ -256,8 +258,13 @@ def _amount(resource: Resource, amount: float | None) -> str:
     small = amount if resource == "cpu" else amount / 2**20
     if abs(small) < 9999.5:
         return f"{round(small)}{'m' if resource == 'cpu' else 'Mi'}" if amount else "0"
-    large, unit = (small / 1000, "") if resource == "cpu" else (small / 1024, "Gi")
-    return f"{large:.{1 if abs(large) < 100 else 0}f}{unit}"
+    return _large(resource, amount) + ("" if resource == "cpu" else "Gi")
+
+
+def _large(resource: Resource, amount: float) -> str:
+    """In cores or GiB, to about three digits."""
+    number = amount / (1000 if resource == "cpu" else 2**30)
+    return f"{number:,.{2 if abs(number) < 9.99 else 1 if abs(number) < 100 else 0}f}"
 
 
 def _span(seconds: float) -> str:

@@ -98,6 +98,18 @@ def test_a_kill_is_listed_and_explained_also_once_its_pod_is_deleted(laptop):
     assert laptop.has_left_nothing()
 
 
+def test_recommend_reads_every_nodes_history_and_does_without_the_right_to_list_workloads(laptop):
+    def recommended():
+        return laptop.run("recommend", "-n", laptop.home.name, "-wweb", "-ojson")
+
+    done = eventually(recommended, 180, 2)  # Once the agent has saved a minute.
+    (row,) = json.loads(done.stdout)
+    assert (row["series"], row["status"], row["replicas"]) == (f"{laptop.home.name}/Pod/web/app", "not enough data", 1)
+    assert "Went on without the cluster's workloads" in done.stderr
+    assert "No agent answered, of other" in laptop.run("recommend", "--node=other", code=1).stderr
+    assert laptop.has_left_nothing()
+
+
 def test_top_shows_the_pod(laptop):
     with in_terminal(CGPULSE, "top", "-n", laptop.home.name, "web", *laptop.flags, TMPDIR=str(laptop.scratch)) as top:
         top.wait_for(f"{laptop.home.name}/web")
