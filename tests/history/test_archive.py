@@ -307,3 +307,15 @@ async def test_byte_counts_come_back_exactly(tmp_path):
     write_history(tmp_path, [minute(60 * n, [WEB], memory_peak_bytes=size) for n, size in enumerate(sizes)])
     async with opened(tmp_path) as archive:
         assert np.array_equal(list((await read(archive, "memory_peak_bytes"))["web"].values()), sizes)
+
+
+async def test_a_cancellation_that_arrives_with_the_disks_answer_is_not_lost(tmp_path, monkeypatch):
+    archive, answer = Archive(tmp_path, 256 << 20, Problems()), asyncio.get_running_loop().create_future()
+    monkeypatch.setattr(archive._worker, "run", lambda job: answer)
+    opening = asyncio.create_task(archive.open())
+    await asyncio.sleep(0)
+    answer.set_result(None)
+    opening.cancel()
+    await asyncio.wait([opening])
+    archive._worker.stop()
+    assert opening.cancelled()
