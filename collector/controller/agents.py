@@ -1,6 +1,7 @@
 """The nodes' agents: found through the API, and asked over gRPC with deadlines.
 
-An agent's certificate proves nothing, so it gets only a token that no other agent, kubelet or API server takes.
+An agent's certificate proves nothing, so it gets only a token that no other agent, kubelet or API server takes,
+unless the agents are set up to take one shared token and no other.
 """
 
 import asyncio
@@ -12,6 +13,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import grpc
@@ -19,7 +21,7 @@ import httpx2
 from cryptography import x509
 
 from collector.client import AsyncClient, ClientError, History, Selector, Unreachable
-from collector.config import Address
+from collector.config import Address, ControllerSettings
 from collector.kube.api import API_ERRORS
 from collector.kube.audiences import node_audience
 from collector.kube.kubectl import AGENT_LABELS
@@ -88,8 +90,11 @@ class _Link:
 class Agents:
     """Agents are sought in one namespace only: whoever may create pods in another could copy their labels."""
 
-    def __init__(self, api: httpx2.AsyncClient, namespace: str, service_account: str) -> None:
-        """Agents are shown tokens of `service_account`, which must be allowed to get nodes/metrics."""
+    def __init__(
+        self, api: httpx2.AsyncClient, namespace: str, service_account: str, token_file: Path | None = None
+    ) -> None:
+        """Agents are shown the file's token, or else tokens of `service_account`, which needs get on nodes/metrics."""
+        self._token_file = token_file
         self.endpoints = Mirror[Endpoint]()
         self._api = api
         self._pods_path = f"api/v1/namespaces/{namespace}/pods"
@@ -101,6 +106,12 @@ class Agents:
         self._tls.check_hostname, self._tls.verify_mode = False, ssl.CERT_NONE
         self._tls.set_alpn_protocols(["h2"])
         self.endpoints.on_changed.append(self._follow)
+
+    @classmethod
+    def of(cls, api: httpx2.AsyncClient, settings: ControllerSettings) -> "Agents":
+        """A controller that admits its own callers by a shared token alone expects the same of the agents."""
+        token_file = None if settings.kubernetes_auth else settings.token_file
+        return cls(api, settings.namespace, f"{settings.name}-reader", token_file)
 
     async def run(self) -> None:
         reflector = Reflector(self._api, self._pods_path, "", Endpoint.from_api, self.endpoints, AGENT_LABELS)
@@ -212,7 +223,7 @@ class Agents:
         return result
 
     async def _attempt(self, node: str, link: _Link, use: Callable[[_Client], Awaitable[T]]) -> T:
-        if time.monotonic() >= link.renew_at:
+        if not self._token_file and time.monotonic() >= link.renew_at:
             await self._renew_token(node, link)
         if link.client:
             link.client.use_token(link.token)
@@ -249,7 +260,14 @@ class Agents:
         certificate = transport.get_extra_info("ssl_object").getpeercert(binary_form=True)
         transport.abort()
         pem = ssl.DER_cert_to_PEM_cert(certificate).encode()
-        return _Client(str(link.address), token=link.token, ca=pem, server_name=_a_name(certificate), timeout=3600)
+        return _Client(
+            str(link.address),
+            token=link.token or None,
+            token_file=self._token_file,
+            ca=pem,
+            server_name=_a_name(certificate),
+            timeout=3600,
+        )
 
     @contextlib.asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:

@@ -16,7 +16,7 @@ from tests.support.agent import until
 from tests.support.fake_cluster import controlling
 from tests.support.objects import MI
 from tests.support.sharing import HALF, LEAVING, QUARTER, limit_range, member_json, required
-from tests.support.simulated_agents import Series, SimulatedAgents, agent_pod, token_reply
+from tests.support.simulated_agents import TOKEN_PREFIX, Series, SimulatedAgents, agent_pod, token_reply
 
 EIGHTH = Amounts(50, 107374182)
 OF_A_STATEFUL_SET = {"ownerReferences": [{"kind": "StatefulSet", "name": "db", "controller": True}]}
@@ -51,10 +51,11 @@ class Cluster:
         return [each["involvedObject"]["name"] for each in self.api.written("/events") if each["reason"] == reason]
 
     @contextlib.asynccontextmanager
-    async def replica(self, leads=True, **settings):
+    async def replica(self, leads=True, token_file=None, **settings):
         defaults = {"mode": "active", "namespace": "batch", "labels": "app=probe", "hold": "0s", "check_interval": "1h"}
         settings = defaults | {"resource_limit_annotation": "example.com/share"} | settings
         flags = {f"sharing_{key}": value for key, value in settings.items()}
+        flags |= {"token_file": token_file} if token_file else {}
         async with controlling(self.api, leads=leads, **flags) as controller:
             controller.needs = controller.frames["sharing"].webhooks["Pod"].needs
             await until(lambda: all(mirror.is_synced or mirror.failure for mirror in controller.needs))
@@ -148,6 +149,14 @@ async def test_s12_memory_waits_with_one_warning_until_the_working_set_is_known_
         assert controller.metric("cgpulse_decisions_total", kind="share_deferred", outcome="done") == 2
         large.working_set = unknown.working_set = 100 * MI
         await until(lambda: cluster.limits("a") == cluster.limits("b") == QUARTER)
+
+
+async def test_agents_that_take_only_a_shared_token_are_shown_that(cluster, tmp_path):
+    (tmp_path / "shared").write_text(f"{TOKEN_PREFIX}cgpulse/node-1\n")
+    cluster.add("a", Amounts(200, 512 * MI))
+    async with cluster.replica(token_file=tmp_path / "shared"):
+        await until(lambda: cluster.limits("a") == HALF)
+    assert cluster.api.written("/token") == []
 
 
 async def test_what_cannot_be_put_right_is_warned_of_once(cluster):

@@ -57,7 +57,7 @@ class Keeper:
         self._actuator = frame.actuator
         self._interval = frame.settings.sharing.check_interval
         self._gauges = Gauges(frame.registry)
-        self._agents = Agents(frame.client, frame.settings.namespace, f"{frame.settings.name}-reader")
+        self._agents = Agents.of(frame.client, frame.settings)
         self._support = Support.NONE
         self._kept: dict[str, _Kept] = {}
         self._turn = asyncio.Lock()

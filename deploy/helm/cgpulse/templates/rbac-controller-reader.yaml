@@ -4,18 +4,14 @@
 {{- $role := print (include "cgpulse.clusterName" .) ":controller-reader" }}
 {{- $labels := include "cgpulse.controllerLabels" . | fromYaml }}
 {{- $metadata := dict "name" $name "namespace" .Release.Namespace "labels" $labels | toJson -}}
-# No pod runs as it. Agents are shown its tokens, never the controller's own.
-apiVersion: v1
-kind: ServiceAccount
-metadata: {{ $metadata }}
-automountServiceAccountToken: false
----
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {{ $metadata }}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  {{- if not .Values.access.tokenSecret }}
   - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [{{ $name }}], verbs: [create]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -23,6 +19,12 @@ metadata: {{ $metadata }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
 {{ include "cgpulse.controllerSubjects" . }}
 {{- if not .Values.access.tokenSecret }}
+---
+# No pod runs as it. Agents are shown its tokens, never the controller's own.
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{ $metadata }}
+automountServiceAccountToken: false
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
