@@ -41,7 +41,7 @@ test-lab: dev
 
 # The quick tests come first, while the cluster starts and its image is built.
 test-all:
-	$(MAKE) test-lab PARTS='test host guest lint test-c cluster'
+	$(MAKE) test-lab PARTS='test host guest lint test-c cluster race'
 
 # Slow, so only on request: the lab's cluster inside an emulated cgroup v2 kernel. Needs root.
 parity-v2: dev

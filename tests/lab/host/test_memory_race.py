@@ -14,6 +14,8 @@ from tests.support.agent import eventually
 from tests.support.colocated import colocated_node
 from tests.support.objects import MI, container
 
+pytestmark = pytest.mark.race
+
 CEILING, BORROWED, SURGE = 3072, 1000, 2500  # MiB.
 SURGE_PER_SECOND = 350  # It crosses the reserve in less than the grace period.
 TAKE = """

@@ -10,7 +10,7 @@ import pytest
 from tests.support.agent import eventually
 from tests.support.helm import PROJECT
 
-PARTS = ["test", "host", "guest", "lint", "test-c", "cluster"]
+PARTS = ["race", "test", "host", "guest", "lint", "test-c", "cluster"]
 # Notes its call, runs the shell code in $HOOK, and says that the cluster is down.
 STAND_IN = """#!/bin/bash
 call="$(basename "$0") $*"
@@ -36,12 +36,13 @@ def start(tmp_path):
     return start
 
 
-def test_the_other_parts_run_while_the_clusters_tests_do(start):
+def test_the_other_parts_run_while_the_clusters_tests_do_and_the_races_after_all(start):
     waits = "[[ $call != *lab/cluster ]] || timeout 30 sh -c 'until grep -q test-c calls; do sleep 0.05; done' || exit"
     output = (run := start(waits)).communicate()[0]
     assert run.returncode == 0
     assert all(f"run-tests: {part} passed in" in output for part in PARTS)
-    assert "host: pytest tests/lab/host\n" in output
+    assert "host: pytest -m not race tests/lab/host\n" in output
+    assert output.partition("run-tests:")[0].endswith("race: pytest -m race tests/lab/host\n")
 
 
 @pytest.mark.parametrize(
