@@ -127,7 +127,7 @@ def _confidence(targets: Sequence[Target], usage: UsageSummary) -> Confidence:
         return "none"
     covered = usage.covered_seconds() / (7 * DAY)
     least = min(covered if target.confidence is None else target.confidence for target in targets)
-    return "high" if least >= 0.75 else "medium" if least >= 0.4 else "low"
+    return "high" if least >= 0.9 else "medium" if least >= 0.4 else "low"
 
 
 def _throttling(pool: Pool) -> Throttling | None:
