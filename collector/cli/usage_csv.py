@@ -341,7 +341,7 @@ def _put_in_order(columns: list[Array]) -> None:
 
     if is_later().all():
         return
-    order = np.lexsort((columns[1], columns[0].astype(np.min_scalar_type(columns[0].max()))))  # Narrow is faster.
+    order = np.lexsort((columns[1], columns[0]))
     for place in range(len(columns)):
         columns[place] = columns[place][order]
     del order
