@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from collector.sampling.layout import SECOND
 from collector.sampling.metrics import BY_NAME
@@ -22,6 +23,7 @@ PRESSURE_SHARES = {"memory": 0.1, "io": 0.5, "cpu": 0.5}  # The likelier cause f
 _PERIODS = [BY_NAME["cpu_throttled_periods"], BY_NAME["cpu_periods"]]
 _PRESSURES = [BY_NAME[f"pressure_{resource}_waiting_seconds"] for resource in PRESSURE_SHARES]
 _THRESHOLDS = np.array([*PRESSURE_SHARES.values()])[:, None] * PRESSURE_SECONDS
+_CPU = [*PRESSURE_SHARES].index("cpu")
 _SIXTHS = np.arange(6, -1, -1)
 _WORDS = {"memory": "memory", "io": "I/O", "cpu": "a CPU"}
 
@@ -46,7 +48,7 @@ class StrainWatch:
         throttled, periods = self._increase(self._periods, THROTTLING_SECONDS)
         waited = self._increase(self._pressures, PRESSURE_SECONDS)
         yield from self._throttling(throttled, periods)
-        yield from self._pressure(waited, throttled)
+        yield from self._pressure(waited)
 
     def _choose(self, workloads: list[Target]) -> None:
         self._workloads = workloads
@@ -79,21 +81,33 @@ class StrainWatch:
                     {"throttled_periods": throttled[row], "periods": periods[row], "throttled_ratio": share},
                 )
 
-    def _pressure(self, waited: Floats, throttled: Floats) -> Iterator[Strain]:
+    def _pressure(self, waited: Floats) -> Iterator[Strain]:
         is_high = waited >= _THRESHOLDS
         if not is_high.any():
             return
-        # Waiting out a limit is CPU pressure too, in the cgroup, below it and above it. That is throttling.
-        held = {self._targets[row] for row in np.flatnonzero(throttled > 0)}
-        above_held = {above for target in held for above in lineage(target)}
+        is_high[_CPU] &= ~self._is_from_throttling(waited[_CPU])
         for resource, seconds, high in zip(PRESSURE_SHARES, waited, is_high, strict=True):
             for row in sorted(np.flatnonzero(high).tolist(), key=seconds.__getitem__, reverse=True):
                 target, share = self._targets[row], min(1, seconds[row] / PRESSURE_SECONDS)
-                is_throttling = resource == "cpu" and (target in above_held or not held.isdisjoint(lineage(target)))
-                if target.kind is not Kind.POD and not is_throttling:
+                if target.kind is not Kind.POD:
                     yield Strain(
                         "pressure",
                         target,
                         f"Some of its tasks waited for {_WORDS[resource]} during {share:.0%} of {PRESSURE_SECONDS} s.",
                         {f"{resource}_waiting_ratio": share},
                     )
+
+    def _is_from_throttling(self, waited: Floats) -> NDArray[np.bool_]:
+        """Waiting out a limit is CPU pressure too, in the cgroup, below it and above it.
+
+        Borrowers are throttled all day, so above one the pressure still counts if the others' waits add up to it.
+        """
+        throttled, _ = self._increase(self._periods, 2 * PRESSURE_SECONDS)  # Pressure is read later than throttling.
+        held = {self._targets[row] for row in np.flatnonzero(throttled > 0)}
+        above_held = {above for target in held for above in lineage(target)}
+        is_held = np.array([not held.isdisjoint(lineage(target)) for target in self._targets])
+        is_above = np.array([target in above_held for target in self._targets])
+        is_workload = np.array([target.kind not in (Kind.NODE, Kind.POD) for target in self._targets])
+        others_waited = np.nansum(waited[is_workload & ~is_held & ~is_above])
+        explained: NDArray[np.bool_] = is_held | (is_above & (others_waited < _THRESHOLDS[_CPU]))
+        return explained

@@ -5,6 +5,7 @@ import pytest
 
 from collector.series.cooldowns import BURST
 from tests.support.recorded import MIB, RecordedNode
+from tests.support.trees import write_files
 
 
 async def tracks(node, event):
@@ -89,3 +90,23 @@ async def test_short_bursts_that_are_throttled_every_few_seconds_are_an_event(no
     web = node.add_container("web", cores=0.25)
     await node.run(60, lambda now: web.work(0.25, 1, 1) if round(now * 10) % 40 < 2 else None)
     assert [event.kind for event in node.recorded()] == ["throttling"]
+
+
+@pytest.mark.parametrize(("others_wait", "pressed"), [(0.02, []), (0.3, ["/"])])
+async def test_a_throttled_borrower_hides_the_nodes_cpu_pressure_only_if_it_is_the_cause(
+    tree, tmp_path, others_wait, pressed
+):
+    write_files(tree.proc, {"pressure/cpu": "some total=0"})
+    node = RecordedNode(tree, tmp_path / "events")
+    borrower = node.add_container("batch", cores=0.5)
+    online = [node.add_container(name) for name in ("web", "db")]
+
+    def live(now):
+        write_files(node.tree.proc, {"pressure/cpu": f"some total={round(now * 0.9e6)}"})
+        borrower.work(0.5, 1, 1, cpu=0.9)
+        for each in online:
+            each.work(0.2, cpu=others_wait)
+
+    await node.run(15, live)
+    assert [event.subject.path for event in node.recorded("pressure")] == pressed
+    node.close()
