@@ -101,6 +101,7 @@ class Status:
     resident_bytes: int
     problems: tuple[str, ...]
     colocation: Colocation | None
+    is_one_pod: bool = False  # For a sidecar: the target of the kind "node" is its pod.
 
 
 @dataclass(frozen=True)

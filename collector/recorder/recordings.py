@@ -45,7 +45,8 @@ def record(subjects: Subjects, subject: Target, at_ns: int) -> pb.Recording:
             track.series.add(metric=metric.name, read_nanos=read_ns.tolist(), values=values.tolist())
 
     add("ROLE_SUBJECT", subject, _IN_FULL)
-    for role, kind in (("ROLE_POD", Kind.POD), ("ROLE_NODE", Kind.NODE)):
+    of_root = "ROLE_POD" if sampler.plan.hierarchies.is_one_pod else "ROLE_NODE"
+    for role, kind in (("ROLE_POD", Kind.POD), (of_root, Kind.NODE)):
         if (whole := enclosing(subject, kind)) and whole is not subject:
             add(role, whole, _IN_FULL)
     for neighbour in _busiest(subjects, subject, from_ns, at_ns):

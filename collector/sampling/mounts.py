@@ -19,6 +19,7 @@ class Hierarchies:
     v2_controllers: frozenset[str] = frozenset()
     is_live: bool = False  # The kernel's own files, not a copy.
     has_local_events: bool = False  # memory.events leaves descendants out.
+    is_one_pod: bool = False  # The root is a pod's cgroup, as for a sidecar.
 
     @property
     def version(self) -> str:

@@ -15,7 +15,7 @@ def narrow_to_pod(hierarchies: Hierarchies, uid: str) -> Hierarchies:
             f"No cgroup belongs to the pod {uid!r}. Mount the host's /sys/fs/cgroup at --cgroup-root, "
             "and give --pod-uid the pod's metadata.uid."
         )
-    return replace(hierarchies, folders=found)
+    return replace(hierarchies, folders=found, is_one_pod=True)
 
 
 def _find_pod(root: Path, uid: str) -> Path | None:

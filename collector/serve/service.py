@@ -53,6 +53,7 @@ class SampleService:
             resident_bytes=self._health.resident_bytes(),
             problems=session.problems.messages() if caller.scope is None else [],  # They can name others' cgroups.
             cpu_count=os.cpu_count(),
+            is_one_pod=sampler.plan.hierarchies.is_one_pod,
             colocation=self.colocation() if caller.scope is None else None,
         )
 

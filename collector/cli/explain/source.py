@@ -41,7 +41,7 @@ def _last_minute(client: Client, selector: Selector, reason: str) -> tuple[Event
     ):
         for each in client.query(whole, _LIVE_METRICS, last=60):
             if each.target != subject.target:
-                tracks.append(Track(each.target, each.series, "pod" if role == "pod" else "node"))
+                tracks.append(Track(each.target, each.series, "pod" if role == "pod" or status.is_one_pod else "node"))
     event = Event(0, "", status.time, status.node_name, subject.target, reason, {}, 0, True)
     return event, Recording(status.time, status.interval, status.cpu_count, tuple(tracks))
 
