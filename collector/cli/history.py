@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import itertools
+import json
 import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -172,5 +173,7 @@ def _json_line(history: History) -> bytes:
         for name, values in history.columns.items()
     }
     names = {name: getattr(history, name) for name in (*_NAMES, "pod_labels")}
-    series = {"series": _series_name(history, "pod"), **names, "timestamps": history.times.tolist(), **columns}
-    return msgspec.json.encode(series) + b"\n"
+    # msgspec is the faster with numbers, but leaves in text what a terminal would obey.
+    texts = {"series": _series_name(history, "pod"), **names}
+    escaped = {key: msgspec.Raw(json.dumps(text, separators=(",", ":"))) for key, text in texts.items()}
+    return msgspec.json.encode({**escaped, "timestamps": history.times.tolist(), **columns}) + b"\n"

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
+from collector.printable import for_terminal as for_terminal
+
 if TYPE_CHECKING:
     from collector.client import Target
 
@@ -15,13 +17,6 @@ _BARS = "▁▂▃▄▅▆▇█"
 def target_name(target: "Target") -> str:
     name = "/".join(filter(None, (target.namespace, target.pod, target.container))) or target.path
     return f"{name} {target.device}".rstrip()
-
-
-def for_terminal(text: str) -> str:
-    """Spells out what a terminal would obey or hide: escapes, line breaks, direction marks, undecodable bytes."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
 def for_spreadsheet(text: str) -> str:
