@@ -28,7 +28,8 @@ def read_mapping(path: Path) -> dict[str, Value]:
         documents = [expander.expand(node) for node in yaml.compose_all(content, yaml.SafeLoader)]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(f"{path}, line {line}, is not valid YAML: {error.problem}.") from None
+        hint = " Replace its no-break spaces with plain ones." if "\xa0".encode() in content else ""
+        raise UserError(f"{path}, line {line}, is not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError:
         raise UserError(f"{path} is not text that YAML allows. Save it as UTF-8.") from None
     match [document for document in documents if document is not None]:
@@ -69,6 +70,8 @@ class _Expander:
             where = f"{self._path}, line {key.start_mark.line + 1},"
             if not isinstance(key, yaml.ScalarNode):
                 raise UserError(f"{where} has a list or mapping as a key. Write `key: value`.")
+            if key.tag == "tag:yaml.org,2002:merge":
+                raise UserError(f"{where} merges a mapping with `<<`. Write its keys out.")
             if key.value in mapping:
                 raise UserError(f"{where} sets {key.value!r} a second time. Remove one of the two.")
             mapping[key.value] = self.expand(value, depth + 1)

@@ -153,6 +153,8 @@ BAD_FILES = {
     "line 2, sets 'interval' a second time": "interval: 1s\ninterval: 2s",
     "line 2, is not valid YAML": "interval: 1s\n\tnode_name: a",
     "a space after each colon": "interval:1s",
+    "no-break spaces": "interval:\xa01s\nnode_name: a",
+    "line 2, merges a mapping": "sharing:\n  <<: {mode: active}",
     "one YAML document": "interval: 1s\n---\ninterval: 2s",
     "Bad value for interval": "interval: [1s]",
     "colocation.mode in .*'off' is not a mode": "colocation:\n  mode: off",

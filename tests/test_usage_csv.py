@@ -156,6 +156,13 @@ def test_size_is_limited(save, monkeypatch, limit):
         read_usage(save(HEADER + "".join(f"s{n},1,1,1\n" for n in range(11))))
 
 
+@pytest.mark.parametrize("before", [0, 10_000])
+@pytest.mark.parametrize("length", [70_000, 300_000])
+def test_a_line_past_the_limit_is_refused_and_never_read_as_two_rows(save, before, length):
+    with pytest.raises(UserError, match="a line of over 65,536 characters"):
+        read_usage(save(HEADER + "web,1,1,1\n" * before + "x" * length + ",1,1,1\nweb,2,1,1\n"))
+
+
 def test_the_command_gives_the_librarys_bounds_as_json_or_a_table(save):
     times, cores = made_up_usage(seed=0, days=4)
     text = "".join(f"web,{time},{cpu},{2**30}\n" for time, cpu in zip(times, cores, strict=True))

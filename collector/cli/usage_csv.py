@@ -70,6 +70,8 @@ def read_usage(path: str, figures: Sequence[str] = (), texts: Sequence[str] = ()
             return _Reader(file, name, figures, texts).read()
     except UnicodeDecodeError:
         raise UserError(f"{name} is not UTF-8 text. Save it as CSV in UTF-8.") from None
+    except MemoryError:
+        raise UserError(f"{name} does not fit in memory. Split it by series.") from None
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from None
 
@@ -85,7 +87,7 @@ class _Reader:
     def __init__(self, file: TextIO, name: str, figures: Sequence[str], texts: Sequence[str]) -> None:
         self._file = file
         self._name = name
-        self._lines = iter(functools.partial(file.readline, MAX_LINE_LENGTH), "")
+        self._lines = self._lines_of(file)
         self._lines_read, self._delimiter, self._header = self._find_header()
         keys = [_column_key(title, (*COLUMNS, *figures, *texts)) for title in self._header]
         self._places = {key: place for place, key in enumerate(keys) if key}
@@ -118,6 +120,15 @@ class _Reader:
             for name, (start, end) in zip(self._ids, itertools.pairwise(edges), strict=True)
         ]
 
+    def _lines_of(self, file: TextIO) -> Iterator[str]:
+        while line := file.readline(MAX_LINE_LENGTH + 2):
+            if len(line) > MAX_LINE_LENGTH and len(line.rstrip("\r\n")) > MAX_LINE_LENGTH:
+                raise UserError(
+                    f"{self._name} has a line of over {MAX_LINE_LENGTH:,} characters, with {line[:40]!r} in it. "
+                    "Check that it is CSV, with a line for each row."
+                )
+            yield line
+
     def _usage(self, name: str, times: Array, *columns: Array) -> Usage:
         figures = dict(zip(self._figures, columns, strict=True))
         cpu, memory = (figures.pop(key) if key in figures else np.full(len(times), np.nan) for key in COLUMNS[2:])
@@ -137,7 +148,7 @@ class _Reader:
         limits = _MAX_SECONDS, *map(_max_value, self._figures)
         firsts = np.flatnonzero(np.concatenate([[True], names[1:] != names[:-1]]))
         runs = list(map(str.strip, names[firsts]))
-        if not all(runs) or len(lines[-1]) >= MAX_LINE_LENGTH or not all(map(_is_within, numbers, limits)):
+        if not all(runs) or max(map(len, lines)) >= MAX_LINE_LENGTH or not all(map(_is_within, numbers, limits)):
             return None
         if any(map(_may_be_grouped, self._figures, numbers[1:])):
             return None
@@ -147,7 +158,7 @@ class _Reader:
 
     def _convert_carefully(self, block: str) -> Iterator[tuple[Array, ...]]:
         """Reads on past the block if that ends within a quoted cell."""
-        lines = list(iter(functools.partial(io.StringIO(block, newline="").readline, MAX_LINE_LENGTH), ""))
+        lines = list(self._lines_of(io.StringIO(block, newline="")))
         source = itertools.chain(lines, self._lines)
         reader = csv.reader(source, delimiter=self._delimiter, skipinitialspace=True, strict=True)
         while (left := len(lines) - reader.line_num) > 0:
