@@ -37,6 +37,7 @@ from collector.serve.resource import render_resources
 from collector.serve.rpc import RpcServer
 from collector.serve.service import SampleService
 from collector.serve.tls import load_tls
+from collector.worker import run_program
 
 log = logging.getLogger("cgpulse")
 
@@ -144,4 +145,4 @@ async def _serve(settings: Settings) -> None:
 def run(settings: Settings) -> None:
     start_logging(settings.log_level)
     with first_user_error():
-        asyncio.run(_serve(settings))
+        run_program(_serve(settings))

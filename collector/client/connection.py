@@ -17,6 +17,8 @@ from collector.errors import UserError
 File = str | os.PathLike[str]
 Channel = TypeVar("Channel", grpc.Channel, grpc.aio.Channel)
 
+REFUSAL_MARK = "cgpulse-refusal"  # In the trailers of a status that the agent chose, and not gRPC for it.
+
 _SERVICE = pb.DESCRIPTOR.services_by_name["Collector"]
 _MAX_CREDENTIAL_BYTES = 4 << 20
 _CHANNEL_OPTIONS = {
@@ -148,8 +150,12 @@ class Connection(ABC, Generic[Channel]):
 
     def _explain(self, error: grpc.RpcError) -> ClientError:
         code, details = error.code(), error.details() or ""
+        # The stubs do not know that these are pairs.
+        trailers: dict[str, str] = dict(error.trailing_metadata() or ())  # type: ignore[arg-type]
         agent = f"The agent at {self.address}"
         match code:
+            case grpc.StatusCode.UNAVAILABLE if REFUSAL_MARK in trailers:
+                return ClientError(f"{agent} cannot take the call just now: {details}", code)
             case grpc.StatusCode.UNAVAILABLE:
                 return Unreachable(f"Cannot reach an agent at {self.address}: {self._diagnose(details)}", code)
             case grpc.StatusCode.DEADLINE_EXCEEDED:
@@ -173,4 +179,4 @@ class Connection(ABC, Generic[Channel]):
             hint = "that it serves TLS under this authority and server name, and whether it wants a client certificate"
         else:
             hint = "that it is the gRPC port, and whether the agent serves TLS"
-        return f"{cause.rstrip('. ')}. Check the address, {hint}."
+        return f"{cause.rstrip('. ')}. Check the address, {hint}. An agent with too many connections also hangs up."

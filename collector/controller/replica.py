@@ -20,8 +20,10 @@ from collector.errors import first_user_error
 from collector.kube.api import connect_plainly
 from collector.problems import Problems, start_logging
 from collector.serve.access import Guard
+from collector.serve.connections import MAX_WEBHOOK_CONNECTIONS
 from collector.serve.http import HttpServer, listening
 from collector.serve.tls import load_tls, reloading
+from collector.worker import run_program
 
 log = logging.getLogger("cgpulse")
 
@@ -46,7 +48,9 @@ async def running(settings: ControllerSettings, features: Mapping[str, str]) -> 
         app = webhook_app(assembly, registrar.accepts)
         async with (
             http.listen(settings.http, tls) as http_address,
-            listening(app, settings.webhook, reloading(registrar.context), "--webhook") as webhook_address,
+            listening(
+                app, settings.webhook, reloading(registrar.context), "--webhook", MAX_WEBHOOK_CONNECTIONS
+            ) as webhook_address,
             asyncio.TaskGroup() as group,
         ):
             loops = (
@@ -82,4 +86,4 @@ async def _serve(settings: ControllerSettings, features: Mapping[str, str]) -> N
 def run(settings: ControllerSettings, features: Mapping[str, str] = FEATURES) -> None:
     start_logging(settings.log_level)
     with first_user_error():
-        asyncio.run(_serve(settings, features))
+        run_program(_serve(settings, features))

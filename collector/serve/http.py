@@ -16,6 +16,7 @@ from collector.config import Address
 from collector.errors import AuthUnavailable, Forbidden, Unauthenticated, UserError
 from collector.series.selector import Scope
 from collector.serve.access import Guard
+from collector.serve.connections import HTTP_IDLE_SECONDS, MAX_HTTP_CONNECTIONS, Port, Scrapes
 from collector.serve.exposition import CONTENT_TYPE, Chunks, Scraper
 from collector.serve.tls import Tls
 
@@ -61,15 +62,16 @@ def _gzipped(chunks: Chunks) -> Iterator[bytes]:
 
 @contextlib.asynccontextmanager
 async def listening(
-    app: web.Application, address: Address, context: ssl.SSLContext | None, flag: str
+    app: web.Application, address: Address, context: ssl.SSLContext | None, flag: str, max_connections: int
 ) -> AsyncIterator[Address]:
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.2)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.2, keepalive_timeout=HTTP_IDLE_SECONDS)
     await runner.setup()
     try:
         try:
             # As for gRPC, 0.0.0.0 takes in IPv6, all that some pods have. Port 0 would differ between the two.
             host = None if address.host == "0.0.0.0" and address.port else address.host
-            await web.TCPSite(runner, host, address.port, ssl_context=context).start()
+            for listener in await Port(flag, max_connections).bind(host, address.port):
+                await web.SockSite(runner, listener, ssl_context=context, backlog=1024).start()
         except OSError as error:
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
             raise UserError(f"Cannot listen on {address}: {cause}. Choose another address with {flag}.") from None
@@ -93,6 +95,7 @@ class HttpServer:
         self._targets = targets
         self._health = health
         self._guard = guard
+        self._scrapes = Scrapes()
         self._app = web.Application()
         self._app.router.add_get("/healthz", self._is_alive)
         self._app.router.add_get("/readyz", self._is_ready)
@@ -106,7 +109,7 @@ class HttpServer:
         self._app.router.add_get(path, handle, allow_head=False)
 
     def listen(self, address: Address, tls: Tls | None) -> contextlib.AbstractAsyncContextManager[Address]:
-        return listening(self._app, address, tls.http_context() if tls else None, "--http")
+        return listening(self._app, address, tls.http_context() if tls else None, "--http", MAX_HTTP_CONNECTIONS)
 
     async def _is_alive(self, request: web.Request) -> web.Response:
         if self._health.is_stuck():
@@ -139,8 +142,11 @@ class HttpServer:
             chunks = _gzipped(chunks)
         with contextlib.suppress(ConnectionError):  # The scraper gave up.
             await response.prepare(request)
-            for batch in _batches(chunks):
-                await response.write(batch)
+            if request.transport:
+                async with self._scrapes.turn(request.transport) as note_progress:
+                    for batch in _batches(chunks):
+                        await response.write(batch)
+                        note_progress()
         return response
 
 

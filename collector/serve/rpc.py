@@ -13,17 +13,21 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from collector.client import cgpulse_pb2 as pb
+from collector.client.connection import REFUSAL_MARK
 from collector.config import Address
 from collector.errors import AuthUnavailable, Forbidden, Unauthenticated, UserError
 from collector.sampling.targets import Targets
 from collector.series.selector import Scope
 from collector.serve.access import Guard
+from collector.serve.connections import MAX_GRPC_CONNECTIONS, affordable
 from collector.serve.messages import parse_request
 from collector.serve.tls import Tls
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Collector"]
 MAX_REQUEST_BYTES = 1 << 20
 MAX_CALLS = 1024
+LARGE_REQUEST_BYTES = 16 << 10
+MAX_LARGE_REQUESTS = 16  # A call holds its request, parsed, for as long as it lasts.
 
 _READMIT_INTERVAL = 5.0
 _REFUSALS = {
@@ -34,6 +38,8 @@ _REFUSALS = {
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # Or a second agent would silently share the port.
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    ("grpc.server_handshake_timeout_ms", 10_000),
+    ("grpc.max_connection_idle_ms", 60_000),  # A channel connects again by itself at its next call.
     ("grpc.keepalive_time_ms", 60_000),  # Frees the place of a subscriber whose host has vanished.
     ("grpc.keepalive_timeout_ms", 120_000),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
@@ -66,7 +72,7 @@ class Caller:
         return self.scope
 
     async def refuse(self, code: grpc.StatusCode, message: str) -> NoReturn:
-        await self._context.abort(code, message)
+        await self._context.abort(code, message, ((REFUSAL_MARK, "1"),))
 
 
 def _serialize(reply: Any) -> bytes:
@@ -80,6 +86,7 @@ class RpcServer:
         self._targets = targets
         self._guard = guard
         self._is_ready = False
+        self._large_requests = 0
         self._health = health.aio.HealthServicer()
         self._handlers = {
             method.name: self._handler(method, getattr(service, method.name))
@@ -103,7 +110,8 @@ class RpcServer:
     async def listen_at(self, where: str, tls: Tls | None) -> AsyncIterator[int]:
         """Takes HOST:PORT or unix:PATH, and gives the port."""
         handlers = [grpc.method_handlers_generic_handler(SERVICE.full_name, self._handlers)]
-        server = grpc.aio.server(handlers=handlers, options=_OPTIONS, maximum_concurrent_rpcs=MAX_CALLS)
+        options = (*_OPTIONS, ("grpc.max_allowed_incoming_connections", affordable(MAX_GRPC_CONNECTIONS)))
+        server = grpc.aio.server(handlers=handlers, options=options, maximum_concurrent_rpcs=MAX_CALLS)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         reflection_pb2_grpc.add_ServerReflectionServicer_to_server(_GuardedReflection(self._admit), server)  # type: ignore[no-untyped-call]
         await self.set_ready(False)
@@ -133,6 +141,14 @@ class RpcServer:
             caller = await self._admit(context)
             if not self._is_ready:
                 await caller.refuse(grpc.StatusCode.UNAVAILABLE, "The agent is taking its first samples. Try again.")
+            is_large = len(data) > LARGE_REQUEST_BYTES
+            if is_large and self._large_requests >= MAX_LARGE_REQUESTS:
+                await caller.refuse(
+                    grpc.StatusCode.RESOURCE_EXHAUSTED,
+                    f"This agent serves {MAX_LARGE_REQUESTS} requests of over {LARGE_REQUEST_BYTES >> 10} KiB at once. "
+                    "Select by a common subtree, namespace or label instead.",
+                )
+            self._large_requests += is_large
             try:
                 request = parse_request(request_type, data)
                 if not method.server_streaming:
@@ -142,6 +158,8 @@ class RpcServer:
                         await _write(context, reply)
             except UserError as error:
                 await caller.refuse(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            finally:
+                self._large_requests -= is_large
             return None
 
         bind = grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler

@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import http.client
 import re
+import socket
 import subprocess
 
 import pytest
 
 from collector.controller.webhook_server import MAX_REVIEW_BYTES
+from collector.serve.connections import MAX_WEBHOOK_CONNECTIONS
 from tests.support.access import get, trusting
 from tests.support.agent import CGPULSE, until
 from tests.support.controller import run_controller
@@ -31,6 +33,16 @@ async def replica_on(api, *arguments):
         await asyncio.to_thread(stack.close)
 
 
+@contextlib.contextmanager
+def crowded(address):
+    """Leaks more connections than either port keeps."""
+    with contextlib.ExitStack() as stack:
+        where = address.rsplit(":", 1)
+        leaked = [stack.enter_context(socket.create_connection(where, 30)) for _ in range(MAX_WEBHOOK_CONNECTIONS + 1)]
+        assert leaked[0].recv(1) == b""
+        yield
+
+
 async def test_a_replica_registers_itself_answers_only_its_api_server_and_hands_over(api, tmp_path):
     api.put("mutatingwebhookconfigurations", configuration())
     (tmp_path / "token").write_text("first")
@@ -38,7 +50,7 @@ async def test_a_replica_registers_itself_answers_only_its_api_server_and_hands_
         await until(lambda: registered(api) and api.find("leases", "cgpulse-controller"))
         authority, path = registered(api)
         connection = http.client.HTTPSConnection(replica.webhook, context=trusting(authority), timeout=60)
-        with contextlib.closing(connection):
+        with contextlib.closing(connection), crowded(replica.webhook), crowded(replica.http):
             assert admitted(ASKING, call(connection, path, review("Pod", ASKING)).text) != ASKING
             for forged in ("/sharing", f"/{'0' * 40}/sharing", "/%ff/sharing", path.replace("sharing", "other")):
                 assert call(connection, forged, review("Pod", ASKING)).status == 404

@@ -3,6 +3,7 @@ import http.server
 import math
 import ssl
 import subprocess
+import sys
 import threading
 import time
 
@@ -155,3 +156,34 @@ def test_the_page_is_fetched_at_about_cadvisors_own_pace(housekeeping, fastest, 
     for _ in range(20):
         now, pause = now + pause, _next_pause(pause, page_at(now), page_at(now + pause))
     assert fastest <= pause <= slowest
+
+
+STUCK_LOOKUP = """
+import aiohttp, pathlib, socket, sys, time
+from collector.cli import main
+
+look_up = socket.getaddrinfo
+
+def stuck(host, *args, **kwargs):
+    if host == "localhost" and pathlib.Path(sys.argv[-1].partition("=")[2], "dns-is-down").exists():
+        print("Looking up.", flush=True)
+        time.sleep(3600)
+    return look_up(host, *args, **kwargs)
+
+socket.getaddrinfo = stuck
+aiohttp.TCPConnector.__init__.__kwdefaults__["use_dns_cache"] = False
+main()
+"""
+
+
+def test_a_lookup_that_never_ends_does_not_hold_up_the_exit(tmp_path):
+    program = tmp_path / "cgpulse"
+    program.write_text(f"#!{sys.executable}{STUCK_LOOKUP}")
+    program.chmod(0o755)
+    with serving(kubelet_page(10, time.time())) as server:
+        by_name = [each.replace("127.0.0.1", "localhost") for each in server.arguments]
+        with run_agent(*by_name, f"--state-dir={tmp_path}", command=program) as agent:
+            (tmp_path / "dns-is-down").touch()
+            eventually(lambda: "Looking up." in agent.log)
+            agent.process.terminate()
+            assert agent.process.wait(20) == 0

@@ -178,6 +178,19 @@ def test_two_names_that_are_spelled_alike_stay_two_cgroups(tree, node):
     assert [node.value(path, "memory_usage_bytes") for path in ("/bad\\xff", "/bad\\xff~")] == [1, 2]
 
 
+def test_cgroups_past_the_limit_are_left_out_until_there_is_room(tree, node, monkeypatch):
+    monkeypatch.setattr("collector.sampling.targets.MAX_TARGETS", 3)
+    for name in "abc":
+        tree.add(name)
+    node.sample(0)
+    assert list(node.targets.cgroups) == ["/", "/a", "/b"]
+    assert "leaks cgroups" in "".join(node.session.problems.messages())
+
+    tree.remove("a")
+    node.session.discovery.walk()
+    assert (list(node.targets.cgroups), node.session.problems.messages()) == (["/", "/b", "/c"], [])
+
+
 def test_a_problem_of_discovery_ends_with_the_first_walk_after_its_cause(tree, node):
     (tree.cgroups / "deep" / "/".join(["x" * 250] * 14)).mkdir(parents=True)
     node.sample(0)
