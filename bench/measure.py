@@ -1,9 +1,11 @@
 """What a process costs: user and system time of all its threads, to the nanosecond."""
 
 import contextlib
+import re
 import statistics
 import subprocess
 import time
+from pathlib import Path
 
 import psutil
 
@@ -16,6 +18,10 @@ def cpu_seconds(pid):
 
 def resident_mib(pid):
     return psutil.Process(pid).memory_info().rss / MIB
+
+
+def peak_resident_mib(pid):
+    return int(re.search(r"VmHWM:\s*([0-9]+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
 
 
 def percent_of_a_core(pids, seconds, runs=1):

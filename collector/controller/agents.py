@@ -34,14 +34,16 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 CALLS_AT_ONCE = 32
-TURN_SECONDS = 0.2  # A slower call goes on, but no longer keeps the next one waiting.
+MAX_OPEN_CALLS = 128  # With those that hang.
+STALL_SECONDS = 0.2
+LATE_LOOP_SECONDS = 0.01
 DEADLINE_SECONDS = 4.0
 REST_SECONDS = (10, 30, 120, 300)  # How long an agent is left alone after each failure in a row.
 TOKEN_SECONDS = 6 * 3600
 WORKING_SET_SECONDS = 30  # Longer than cAdvisor's interval, where that is the agent's source.
-MAX_MESSAGE_BYTES = 2 << 20  # 15 days of one container in 10 columns.
-MAX_SERIES = 100_000
-MAX_MINUTES = 20_000_000  # 15 days of over 900 containers.
+MAX_MESSAGE_BYTES = 1 << 20
+MAX_SERIES = 20_000  # In one answer.
+MAX_MINUTES = 1_000_000  # A day of nearly 700 containers.
 
 _OPTIONS = {
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
@@ -101,6 +103,8 @@ class Agents:
         self._token_path = f"api/v1/namespaces/{namespace}/serviceaccounts/{service_account}/token"
         self._links: dict[str, _Link] = {}
         self._turns = asyncio.Semaphore(CALLS_AT_ONCE)
+        self._open_calls = asyncio.Semaphore(MAX_OPEN_CALLS)
+        self._answered_at = -math.inf
         self._retired: asyncio.Queue[_Client] = asyncio.Queue()
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self._tls.check_hostname, self._tls.verify_mode = False, ssl.CERT_NONE
@@ -208,7 +212,10 @@ class Agents:
         try:
             async with self._turn(), asyncio.timeout(seconds):
                 result = await self._attempt(node, link, use)
-        except (AgentFailure, ClientError, OSError, ValueError, OverflowError) as error:
+        except (Exception, asyncio.CancelledError) as error:  # A malformed answer can fail to decode in any way.
+            # Closing a channel cancels its calls in the same way as cancelling this task does.
+            if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
+                raise
             cause = f"No answer within {seconds:g} s." if isinstance(error, TimeoutError) else str(error)[:300]
             if not link.failure:
                 log.warning("Cannot ask the agent of %s: %r", node, cause)
@@ -217,7 +224,8 @@ class Agents:
             link.failures += 1
             if isinstance(error, ClientError) and error.code is grpc.StatusCode.UNAUTHENTICATED:
                 link.renew_at = -math.inf
-            self._hang_up(link)
+            if not isinstance(error, TimeoutError):  # It may have been we who were slow, and dialling is dear.
+                self._hang_up(link)
             raise AgentFailure(link.failure) from None
         link.failure, link.failures = "", 0
         return result
@@ -271,18 +279,35 @@ class Agents:
 
     @contextlib.asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
-        await self._turns.acquire()
+        """A call that hangs goes on, but gives up its turn.
+
+        While others are being answered, or the loop is late, it may only be waiting for our own CPU. More calls would
+        then make all of them miss their deadlines.
+        """
+        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
 
         def end() -> None:
             timer.cancel()
             self._turns.release()
 
-        timer = asyncio.get_running_loop().call_later(TURN_SECONDS, end)
-        try:
-            yield
-        finally:
-            if not timer.cancelled():
+        def check() -> None:
+            nonlocal timer
+            now = loop.time()
+            if now - self._answered_at >= STALL_SECONDS and now - timer.when() < LATE_LOOP_SECONDS:
                 end()
+            else:
+                timer = loop.call_later(STALL_SECONDS, check)
+
+        async with self._open_calls:
+            await self._turns.acquire()
+            timer = loop.call_later(STALL_SECONDS, check)
+            try:
+                yield
+                self._answered_at = loop.time()
+            finally:
+                if not timer.cancelled():
+                    end()
 
 
 def _a_name(certificate: bytes) -> str:

@@ -11,7 +11,7 @@ from collector.client import Selector
 from collector.controller import agents as module
 from collector.controller.agents import AgentFailure, Agents, Endpoint
 from collector.policy.pods import Pod
-from tests.support.agent import run_agent
+from tests.support.agent import run_agent, until
 from tests.support.history import MIDNIGHT, minute, subject, write_history
 from tests.support.objects import container, pod_json
 from tests.support.simulated_agents import Series, SimulatedAgents, agent_pod, token_reply
@@ -105,6 +105,15 @@ async def test_a_new_agent_is_asked_at_once_where_the_old_one_failed(agents, fle
     assert await agents.working_sets([web]) == {}
     place(agents, "a", fleet.port)
     assert await agents.working_sets([web])
+
+
+async def test_an_agent_that_is_deleted_during_a_call_fails_only_that_call(agents, fleet):
+    place(agents, "a", fleet.port)
+    fleet.hanging.add("a")
+    asking = asyncio.create_task(agents.working_sets([web_on("a", fleet)]))
+    await until(lambda: fleet.calls)
+    agents.endpoints.put("a", None)
+    assert await asking == {}
 
 
 @pytest.mark.parametrize(("limit", "minutes"), [("MAX_SERIES", 3), ("MAX_MINUTES", 3), (None, 200_000)])

@@ -14,6 +14,7 @@ from tests.support.agent import eventually
 from tests.support.cluster import kubectl, temporary_namespace
 from tests.support.helm import CHART, HelmError, helm
 
+RIGHTSIZING_CRDS = ("effectiveverticalpodautoscalers.autoscaling.crane.io", "usagecheckpoints.cgpulse.io")
 CLUSTER_KINDS = (
     "clusterroles,clusterrolebindings,validatingadmissionpolicies,validatingadmissionpolicybindings,"
     "mutatingwebhookconfigurations"
@@ -96,3 +97,5 @@ def temporary_release(image, state_dir):
             yield release
         finally:
             remove_releases(namespace, "cgpulse")
+            if "rightsizing" in release.values:  # They outlive the release, and would keep the next one out.
+                kubectl("delete", "crd", "--ignore-not-found", *RIGHTSIZING_CRDS)

@@ -52,6 +52,7 @@ class SimulatedAgents:
     def __init__(self):
         self.series = defaultdict(list)  # By node.
         self.hanging = set()  # Nodes that take a call and never answer.
+        self.slow = set()  # Those that do so only when asked for over a day.
         self.break_after = {}  # By node, after how many series its history breaks off.
         self.calls = []  # The node and the request of each.
         self.port = self.dead_port = self.silent_port = 0
@@ -78,7 +79,8 @@ class SimulatedAgents:
     async def _node(self, request, context):
         node = dict(context.invocation_metadata())["authorization"].removeprefix(f"Bearer {TOKEN_PREFIX}cgpulse/")
         self.calls.append((node, request))
-        if node in self.hanging:
+        is_long = isinstance(request, pb.QueryHistoryRequest) and _seconds(request.window) > 86400
+        if node in self.hanging or (is_long and node in self.slow):
             await asyncio.Event().wait()
         return node
 
@@ -100,6 +102,10 @@ class SimulatedAgents:
             times = np.arange(first, int(min(request.window.end.seconds, each.end)), 60, dtype=np.int64)
             if len(times) and metadata["namespace"] in request.selector.namespaces:
                 await context.write(_encode(each, times, request.columns))
+
+
+def _seconds(window):
+    return window.end.seconds - window.start.seconds
 
 
 def _encode(series, times, columns):

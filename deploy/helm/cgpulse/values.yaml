@@ -35,6 +35,10 @@ sharing:
 rightsizing:
   mode: disabled
 
+# The EffectiveVerticalPodAutoscaler CRD comes with rightsizing, and outlives the release. Turn it off to keep crane's.
+autoscalerCrd:
+  enabled: true
+
 # Amplifies nodes' allocatable, and normalizes their CPUs.
 amplification:
   mode: disabled

@@ -86,10 +86,13 @@ spec:
         object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
         size(object.webhooks) == size(oldObject.webhooks) &&
         object.webhooks.all(new, oldObject.webhooks.exists(old,
-        {{- range list "rules" "namespaceSelector" "objectSelector" "matchConditions" "matchPolicy" "failurePolicy" "timeoutSeconds" "sideEffects" "reinvocationPolicy" "admissionReviewVersions" "clientConfig.?url" "clientConfig.?service.?namespace" "clientConfig.?service.?name" "clientConfig.?service.?port" }}
+        {{- range list "rules" "namespaceSelector" "objectSelector" "matchPolicy" "failurePolicy" "timeoutSeconds" "sideEffects" "reinvocationPolicy" "admissionReviewVersions" "clientConfig.?url" "clientConfig.?service.?namespace" "clientConfig.?service.?name" "clientConfig.?service.?port" }}
         new.?{{ . }} == old.?{{ . }} &&
         {{- end }}
+        {{- /* Conditions are joined by "and", so this one can only narrow what the chart gave. */}}
+        new.?matchConditions.orValue([]).filter(each, each.name != 'has-autoscalers') ==
+        old.?matchConditions.orValue([]).filter(each, each.name != 'has-autoscalers') &&
         new.name == old.name))
       reason: Forbidden
-      message: The controller may change only the caBundle and the path of its webhooks.
+      message: The controller may change only the caBundle and the path of its webhooks, and narrow them.
 {{- end }}

@@ -1,15 +1,15 @@
 """One release with all four switches active, for every test here. Each leaves it as it found it."""
 
-import importlib.util
+import time
 
 import pytest
 
-from collector.controller.feature import FEATURES
 from collector.policy.nodes import NORMALIZATION_ANNOTATION
 from collector.policy.normalization import CPU_INFO_ANNOTATION
 from tests.support.cluster import kubectl, temporary_namespace
 from tests.support.colocation_chart import ACTIVE, release_that_may_lend
 from tests.support.controller import ControllerRelease
+from tests.support.history import MIDNIGHT, minute, subject, write_history
 
 SHARING = {
     "mode": "active",
@@ -19,6 +19,8 @@ SHARING = {
 
 RIGHTSIZING = {
     "mode": "active",
+    "interval": "1s",
+    "checkpoint_interval": "2s",
 }
 
 AMPLIFICATION = {
@@ -33,11 +35,27 @@ def group_namespace():
 
 
 @pytest.fixture(scope="package")
-def release(image, group_namespace, tmp_path_factory):
+def sized_namespace():
+    with temporary_namespace() as made:
+        yield made
+
+
+@pytest.fixture(scope="package")
+def state_dir(sized_namespace, tmp_path_factory):
+    """With the last week and a day of an earlier pod of the Deployment `web`."""
+    folder, now = tmp_path_factory.mktemp("state"), int(time.time() - MIDNIGHT) // 60
+    web = [subject("earlier", sized_namespace.name, "web", app="web")]
+    usage = {"cpu_mean_cores": 0.02, "cpu_peak_cores": 0.05, "memory_peak_bytes": 2**26}
+    write_history(folder, (minute(number, web, **usage) for number in range(now - 8 * 1440, now)))
+    return folder
+
+
+@pytest.fixture(scope="package")
+def release(image, group_namespace, state_dir):
     sharing = SHARING | {"namespace": group_namespace.name}
     switches = {"sharing": sharing, "rightsizing": RIGHTSIZING, "amplification": AMPLIFICATION}
-    with release_that_may_lend(image, tmp_path_factory.mktemp("state")) as made:
-        made.values |= {name: each for name, each in switches.items() if importlib.util.find_spec(FEATURES[name])}
+    with release_that_may_lend(image, state_dir) as made:
+        made.values |= switches
         made.values["controller"] = {"settings": {"lease_duration": "6s"}, "resources": {"requests": {"cpu": "10m"}}}
         made.values["colocation"] = ACTIVE
         made.apply()

@@ -1,0 +1,140 @@
+"""Evicts a pod so that the webhook sizes its replacement: one at a time, and only while that works."""
+
+import math
+import time
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+from collector.actuator.actuator import Outcome
+from collector.actuator.cluster import Change as Write
+from collector.controller.feature import Frame
+from collector.controller.rightsizing.catalog import Catalog
+from collector.controller.rightsizing.status import published_goals
+from collector.controller.rightsizing.tracked import Tracked
+from collector.controller.rightsizing.wishes import wishes, without_horizontal
+from collector.kube.ref import Ref
+from collector.policy.notice import Notice
+from collector.policy.pods import Pod
+from collector.policy.resize import changed
+from collector.policy.resources import RESOURCES
+from collector.policy.rightsizing.resize import Goal
+from collector.policy.rightsizing.summary import HOUR, MINUTE
+
+REPLACEMENT_SECONDS = 10 * MINUTE  # After that, fewer pods are taken for a workload that was scaled down.
+UNSIZED_PAUSE = 6 * HOUR
+LONGEST_PAUSE = 10 * MINUTE
+
+
+@dataclass(slots=True)
+class _Progress:
+    """Of one autoscaler."""
+
+    not_before: float = 0.0
+    refusals: int = 0  # In a row.
+    evicted_at: float = -math.inf
+    victim: str = ""
+    peers: Collection[str] = ()  # The UIDs of all its pods then.
+    goals: Mapping[str, Goal] = field(default_factory=dict)  # What the replacement should have been given.
+
+
+class Evictor:
+    def __init__(self, frame: Frame, catalog: Catalog, save: Callable[[Tracked], None]) -> None:
+        self._actuator = frame.actuator
+        self._interval = frame.settings.rightsizing.interval
+        self._unhooked = ("kube-system", frame.settings.namespace)  # The chart keeps webhooks out of these.
+        self._catalog = catalog
+        self._save = save
+        self._progress: dict[str, _Progress] = {}
+
+    def forget(self, uid: str) -> None:
+        self._progress.pop(uid, None)
+
+    async def evict(self, tracked: Tracked, pod: Pod, reason: str, keys: Collection[tuple[str, str]]) -> bool:
+        """`keys` are the containers and resources that are to change."""
+        progress, now = self._progress.setdefault(tracked.uid, _Progress()), time.time()
+        if now < progress.not_before:
+            return False
+        current = (self._catalog.pods.items.get(each.uid) for each in tracked.pods)
+        peers = [each for each in current if each and not each.is_finished]
+        goals = self._published(tracked)
+        if goals is None or self._is_unsettled(pod, peers, progress, now):
+            return False
+        if obstacle := self._obstacle(tracked, pod, peers, goals, keys) or self._unsized(peers, progress, now):
+            self._actuator.announce(tracked.autoscaler.ref, Notice("Warning", "EvictionHeld", obstacle))
+            return False
+        written = await self._actuator.evict(
+            Write("resize_eviction", Ref.pod(pod), f"Evicted. {reason}", "EvictedForResize"), pod
+        )
+        if written.outcome is Outcome.FAILED:
+            progress.not_before = now + max(
+                min(self._interval * 2**progress.refusals, LONGEST_PAUSE),
+                min(written.reply.retry_after or 0, LONGEST_PAUSE),
+            )
+            progress.refusals = min(progress.refusals + 1, 20)
+            if written.reply.result == "rejected":
+                said = str((written.reply.body or {}).get("message", ""))[:500]
+                self._actuator.announce(Ref.pod(pod), Notice("Warning", "EvictionFailed", f"Cannot evict it: {said}"))
+            return False
+        if written.outcome is Outcome.DRY_RUN:
+            progress.not_before = now + HOUR
+            return True
+        self._progress[tracked.uid] = _Progress(0, 0, now, pod.uid, {each.uid for each in peers}, goals)
+        for container in pod.containers:
+            for resource in RESOURCES:
+                if (container.name, resource) in keys:
+                    tracked.record.note_change(pod.uid, container.name, resource, now)
+        self._save(tracked)
+        return True
+
+    def _published(self, tracked: Tracked) -> Mapping[str, Goal] | None:
+        """What the webhook will go by, or None while the status lags behind the goals."""
+        if self._actuator.is_dry_run:
+            return tracked.goals
+        latest = self._catalog.autoscalers.items.get(tracked.uid)
+        goals = without_horizontal(self._catalog, tracked.template.key, published_goals(latest)) if latest else {}
+        return goals if _amounts(goals) == _amounts(tracked.goals) else None
+
+    def _is_unsettled(self, pod: Pod, peers: list[Pod], progress: _Progress, now: float) -> bool:
+        if any(each.is_terminating or each.uid == progress.victim for each in peers):
+            return True
+        if len(peers) < len(progress.peers) and now - progress.evicted_at < REPLACEMENT_SECONDS:
+            return True
+        # A pod that is not ready costs nothing to lose, and may be the one that needs more memory.
+        others = (each for each in peers if each is not pod)
+        return any(each.phase == "Pending" or (pod.is_ready and not each.is_ready) for each in others)
+
+    def _obstacle(
+        self, tracked: Tracked, pod: Pod, peers: list[Pod], goals: Mapping[str, Goal], keys: Collection[tuple[str, str]]
+    ) -> str | None:
+        if pod.workload.kind in ("Job", "CronJob", "Pod"):
+            return "A pod of a Job or with no controller is not evicted, since its work would be lost."
+        if pod.namespace in self._unhooked:
+            return f"No pod is evicted in {pod.namespace}, where the webhook does not size new ones."
+        if (ready := sum(each.is_ready for each in peers)) < tracked.autoscaler.least_ready:
+            return f"An eviction takes {tracked.autoscaler.least_ready} ready pods, and there are {ready}."
+        templates = {each.name: each for each in tracked.template.containers}
+        fresh = replace(pod, containers=tuple(templates.get(each.name, each) for each in pod.containers))
+        changes = wishes(self._catalog, fresh, goals, time.time(), is_new=True).changes
+        if all(
+            changed(new, changes).requests[resource] == old.accepted_requests[resource]
+            for old, new in zip(pod.containers, fresh.containers, strict=True)
+            for resource in RESOURCES
+            if (old.name, resource) in keys
+        ):
+            return f"The replacement of {pod.name} would be no different. Check the namespace's quotas."
+        return None
+
+    def _unsized(self, peers: list[Pod], progress: _Progress, now: float) -> str | None:
+        """Without this, a webhook that is down would have pods evicted without end."""
+        if now - progress.evicted_at > UNSIZED_PAUSE:
+            return None
+        for each in peers:
+            if each.uid not in progress.peers and wishes(self._catalog, each, progress.goals, now, is_new=True).changes:
+                return (
+                    f"The webhook did not size {each.name}, so evictions pause for 6 hours. Check the controller's log."
+                )
+        return None
+
+
+def _amounts(goals: Mapping[str, Goal]) -> dict[tuple[str, str], int]:
+    return {(name, key): target.amount for name, goal in goals.items() for key, target in goal.targets.items()}

@@ -1,0 +1,151 @@
+"""What is kept of autoscalers and of their targets."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from collector.kube.ref import Ref
+from collector.labels import Requirement
+from collector.policy.pods import Container, Json, Pod, Workload
+from collector.policy.resources import RESOURCES, Resource
+from collector.policy.rightsizing.spec import API_PATH, Evpa, InvalidSpec
+
+API_VERSION, KIND = API_PATH.removeprefix("apis/"), "EffectiveVerticalPodAutoscaler"
+TARGET_GROUPS = dict.fromkeys(("Deployment", "StatefulSet", "DaemonSet", "ReplicaSet"), "apps") | {
+    "Job": "batch",
+    "CronJob": "batch",
+}
+LEAST_READY_FOR_EVICTION = 2
+
+_KEPT_METADATA = ("name", "namespace", "uid", "labels", "generation", "resourceVersion", "creationTimestamp")
+_POLICY_FIELDS = {"containerName", "minAllowed", "maxAllowed", "controlledResources", "controlledValues"}
+_POLICY_FIELDS |= {"scaleUpPolicy", "scaleDownPolicy"}
+
+
+class TargetKey(NamedTuple):
+    namespace: str
+    kind: str
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Autoscaler:
+    ref: Ref
+    json: Json
+    spec: Evpa | None
+    error: str = ""  # Why there is no spec.
+
+    @classmethod
+    def from_api(cls, item: Json) -> "Autoscaler":
+        metadata = {key: item["metadata"][key] for key in _KEPT_METADATA if key in item["metadata"]}
+        kept = {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata}
+        kept |= {"spec": item.get("spec") or {}, "status": item.get("status") or {}}
+        ref = Ref.of(API_VERSION, KIND, item)
+        try:
+            return cls(ref, kept, Evpa.from_api(kept))
+        except InvalidSpec as error:
+            return cls(ref, kept, None, str(error))
+
+    @property
+    def target(self) -> TargetKey | None:
+        """None unless it is of a kind that can be sized. Other API groups have kinds of the same names."""
+        if self.spec is None:
+            return None
+        target = self.spec.target
+        is_known = TARGET_GROUPS.get(target.kind) == target.api_version.partition("/")[0]
+        return TargetKey(self.ref.namespace, target.kind, target.name) if is_known else None
+
+    @property
+    def mode(self) -> str:
+        return self.spec.update_mode if self.spec else "Off"
+
+    @property
+    def status(self) -> Json:
+        status: Json = self.json["status"]
+        return status
+
+    @property
+    def generation(self) -> int:
+        return int(self.json["metadata"].get("generation", 0))
+
+    @property
+    def seniority(self) -> tuple[str, str]:
+        return self.json["metadata"].get("creationTimestamp", ""), self.ref.name
+
+    @property
+    def least_ready(self) -> int:
+        return max((self.json["spec"].get("updatePolicy") or {}).get("minReplicas") or 0, LEAST_READY_FOR_EVICTION)
+
+    @property
+    def stray_fields(self) -> list[str]:
+        policies = self.json["spec"]["resourcePolicy"]["containerPolicies"] if self.spec else ()
+        return sorted({key for policy in policies for key in policy} - _POLICY_FIELDS)
+
+
+@dataclass(frozen=True, slots=True)
+class Template:
+    """A workload's selector, and its containers that can be sized."""
+
+    key: TargetKey
+    labels: tuple[tuple[str, str], ...]  # matchLabels, in order.
+    requirements: tuple[Requirement, ...]
+    containers: tuple[Container, ...]
+
+    @classmethod
+    def from_api(cls, kind: str, item: Json) -> "Template":
+        spec = item["spec"]["jobTemplate"]["spec"] if kind == "CronJob" else item["spec"]
+        selector = spec.get("selector") or {}
+        return cls(
+            TargetKey(item["metadata"]["namespace"], kind, item["metadata"]["name"]),
+            tuple(sorted((selector.get("matchLabels") or {}).items())),
+            tuple(map(_requirement, selector.get("matchExpressions") or ())),
+            tuple(each for each in Pod.from_api(spec["template"]).containers if each.role != "init"),
+        )
+
+    def selects(self, labels: Mapping[str, str], workload: Workload) -> bool:
+        """A CronJob has no selector, so its pods are known by their owner."""
+        if self.key.kind == "CronJob":
+            return workload == (self.key.kind, self.key.name)
+        return (
+            bool(self.labels or self.requirements)
+            and all(labels.get(key) == value for key, value in self.labels)
+            and all(each.matches(labels) for each in self.requirements)
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Horizontal:
+    """A HorizontalPodAutoscaler, and the requests that it divides usage by."""
+
+    name: str
+    target: TargetKey
+    resources: frozenset[tuple[str, Resource]]  # Each with a container's name, or "*".
+
+    @classmethod
+    def from_api(cls, item: Json) -> "Horizontal":
+        spec, metadata = item["spec"], item["metadata"]
+        default: list[Json] = [{"resource": {"name": "cpu", "target": {"type": "Utilization"}}}]
+        sources = (each.get("resource") or each.get("containerResource") for each in spec.get("metrics") or default)
+        return cls(
+            metadata["name"],
+            TargetKey(metadata["namespace"], spec["scaleTargetRef"]["kind"], spec["scaleTargetRef"]["name"]),
+            frozenset(
+                (source.get("container", "*"), source["name"])
+                for source in sources
+                if source and source["name"] in RESOURCES and _is_by_utilization(source["target"])
+            ),
+        )
+
+    def scales_on(self, container: str, resource: Resource) -> bool:
+        return not self.resources.isdisjoint({(container, resource), ("*", resource)})
+
+
+def _is_by_utilization(target: Json) -> bool:
+    """Kubernetes goes by the field that is set, whatever the type says."""
+    return target.get("averageUtilization") is not None or target.get("type") == "Utilization"
+
+
+def _requirement(expression: Json) -> Requirement:
+    operator = expression["operator"]
+    values = frozenset(expression.get("values") or ()) if operator in ("In", "NotIn") else None
+    return Requirement(expression["key"], values, operator in ("NotIn", "DoesNotExist"))
