@@ -11,6 +11,7 @@ from collector.managers.advertisement import Advertisement
 from collector.managers.forecaster import Forecaster
 from collector.managers.memory import Memory
 from collector.managers.predictions import Predictions
+from collector.managers.sight import blindness, probe_runtime
 from collector.managers.view import View
 from collector.policy.ledger import Ledger
 from collector.policy.lending import LendingPlan, LendingState, LiveUsage, plan_lending, withdrawal_patch
@@ -18,6 +19,7 @@ from collector.policy.nodes import LENDING_ANNOTATION, Node
 from collector.policy.notice import Notice
 from collector.policy.pods import Pod
 from collector.policy.resources import NOTHING, UNSTATED, Amounts, Stated, in_base_units
+from collector.runtime.cri import Cri
 from collector.runtime.pacing import Pacer
 
 START_SECONDS = 1.0  # The first samples are mostly of the agent's own start.
@@ -43,7 +45,7 @@ class Lender:
         memory: Memory,
         forecaster: Forecaster,
         predictions: Predictions,
-        blindness: Callable[[], str | None],
+        cri: Cri | None,
         settings: Colocation,
     ) -> None:
         self.last = Pass()
@@ -54,7 +56,7 @@ class Lender:
         self._memory = memory
         self._forecaster = forecaster
         self._predictions = predictions
-        self._blindness = blindness
+        self._cri = cri
         self._settings = settings
         self._state = LendingState(view.now())
         self._forecast = UNSTATED
@@ -92,13 +94,14 @@ class Lender:
             problems.clear("lending")
         return is_done
 
-    async def _advertise(self) -> bool:
+    async def _advertise(self, obstacle: str | None = None) -> bool:
         view, advertisement, now = self._view, self._advertisement, self._view.now()
         live, node = self._live(), advertisement.node
         if not node or not advertisement.is_watched:
             self.last = Pass(live, self._forecast)
             return False
         placed, is_stopped = Ledger.of(view.pods).total, node.annotations.get(LENDING_ANNOTATION) == "stopped"
+        obstacle = f"the Node has the annotation {LENDING_ANNOTATION}: stopped" if is_stopped else obstacle
         plan = plan_lending(
             node,
             live,
@@ -107,9 +110,12 @@ class Lender:
             forecast=self._forecast,
             placed=placed,
             leaving=self.leaving(),
-            obstacle=f"the Node has the annotation {LENDING_ANNOTATION}: stopped" if is_stopped else self._obstacle(),
+            obstacle=obstacle or self._obstacle(),
             settings=view.settings,
         )
+        lends_more = any(offer.lendable > max(offer.current or 0, offer.minimum) for offer in plan.writes)
+        if lends_more and (obstacle := await probe_runtime(self._cri)):
+            return await self._advertise(obstacle)
         self._warn(plan.warnings)
         patch, reason = plan.patch, ". ".join(offer.reason for offer in plan.writes)
         if is_stopped and not placed:
@@ -137,7 +143,7 @@ class Lender:
     def _obstacle(self) -> str | None:
         if self._settings.forecast != "none" and self._forecast_at == -math.inf:
             return "there is no forecast yet"
-        return self._blindness()
+        return blindness(self._view)
 
     async def _renew_forecast(self) -> None:
         settings, now = self._settings, self._view.now()

@@ -1,6 +1,5 @@
 """Puts lending and eviction together."""
 
-import functools
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -18,7 +17,6 @@ from collector.managers.lender import Lender
 from collector.managers.memory import Memory
 from collector.managers.predictions import Predictions
 from collector.managers.report import Report
-from collector.managers.sight import blindness
 from collector.managers.view import View
 from collector.runtime.cri import Cri
 
@@ -32,8 +30,7 @@ class NodeManager:
         advertisement = Advertisement(view.cluster, actuator, api, Marker(settings.state_dir, own.profile))
         memory, forecaster = Memory(view, settings.proc_root), Forecaster(view, archive)
         predictions = Predictions(view, actuator, api, forecaster, own, node_name)
-        is_blind = functools.partial(blindness, view)
-        lender = Lender(view, actuator, advertisement, memory, forecaster, predictions, is_blind, own)
+        lender = Lender(view, actuator, advertisement, memory, forecaster, predictions, cri, own)
         hurrier = Hurrier(view, actuator, cri, own.for_eviction)
         evictor = Evictor(view, actuator, api, advertisement, lender, memory, hurrier, own.for_eviction)
         self.report = Report(view, advertisement, lender, evictor, own)

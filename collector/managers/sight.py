@@ -1,19 +1,35 @@
 """Whether the agent sees the node's containers well enough to lend more."""
 
+import asyncio
+
 from collector.managers.view import View
+from collector.runtime import cri_pb2 as pb
+from collector.runtime.cri import PROBE_TIMEOUT_SECONDS, Cri, CriError
 from collector.sampling.metrics import BY_NAME
 from collector.sampling.targets import Kind
 from collector.series import windows
 from collector.series.subjects import NAMING_NS
 
 _CPU = BY_NAME["cpu_usage_seconds"]
+_NO_RUNTIME = "the container runtime does not answer"
+
+
+async def probe_runtime(cri: Cri | None) -> str | None:
+    """The cause, if it does not answer now. On a quiet node nothing else would notice for half a minute."""
+    try:
+        async with asyncio.timeout(PROBE_TIMEOUT_SECONDS):
+            if cri:
+                await cri.call("Version", pb.VersionRequest(), pb.VersionResponse)
+    except (CriError, TimeoutError):
+        return _NO_RUNTIME
+    return None
 
 
 def blindness(view: View) -> str | None:
     """The cause, if it does not. A borrower that it cannot recognise would run without limits."""
     sampler, now_ns = view.session.sampler, view.session.sampler.now()
     if view.session.problems.has("container runtime"):
-        return "the container runtime does not answer"
+        return _NO_RUNTIME
     unnamed = [
         each
         for each in view.session.targets.cgroups.values()

@@ -11,6 +11,7 @@ from aiohttp import web
 
 from collector.managers import advertisement, forecaster, sight
 from collector.policy.resources import UNSTATED
+from collector.runtime import tracker
 from tests.support.agent import until
 from tests.support.desk import cgpulse
 from tests.support.history import MIDNIGHT, ONLINE, minute, write_history
@@ -67,6 +68,17 @@ async def test_nothing_new_is_lent_while_the_runtime_does_not_answer(host):
         assert "runtime does not answer" in (await host.client.status()).colocation.cpu.reason
         host.cri.failing.clear()
         await host.lends(8000, 14 * GI)
+
+
+async def test_the_runtime_is_asked_before_more_is_lent_since_its_death_may_not_have_shown(host, monkeypatch):
+    monkeypatch.setattr(tracker, "RELIST_SECONDS", 3600)
+    host.use_memory(8 * GI)
+    async with host.running():
+        await host.lends(8000, 8 * GI)
+        await asyncio.to_thread(host.cri.stop)
+        host.use_memory(2 * GI)
+        await host.lends(0, 0)
+    assert len(host.written("status")) == 2
 
 
 async def test_a_container_that_nobody_names_stops_lending_only_while_it_runs(host, monkeypatch):
