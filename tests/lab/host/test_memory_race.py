@@ -6,6 +6,7 @@ The ceiling is a cgroup of the test's own, so the test plays the kubelet: it kil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -42,6 +43,7 @@ def test_a_surge_meets_the_oom_killer_unless_the_agent_evicts(mode, tmp_path):
         (job,) = node.add_pod("job", container(lent_memory=f"{BORROWED + 16}Mi"))
         borrower = take(job, BORROWED)
         assert borrower.stdout.readline()
+        Path(f"/proc/{borrower.pid}/oom_score_adj").write_text("1000")  # As the kubelet does for BestEffort.
         with node.run_agent(mode, "--colocation-forecast=none") as agent:
             eventually(lambda: agent.scrape().value("cgpulse_lending_memory_bytes", figure="borrowed") > 0)
             surge = take(web, SURGE, SURGE_PER_SECOND)

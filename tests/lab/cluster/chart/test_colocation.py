@@ -25,14 +25,6 @@ def grow(shop, mebibytes):
     shop.kubectl("exec", "web", "--", "dd", "if=/dev/zero", "of=/heap/held", "bs=1M", f"count={mebibytes}")
 
 
-def leave_free(mebibytes):
-    """To the agent the node now ends that far above what is in use, and the machine is in no danger."""
-    root = Path("/sys/fs/cgroup/memory")
-    stat = dict(map(str.split, (root / "memory.stat").read_text().splitlines()))
-    used = int((root / "memory.usage_in_bytes").read_text()) - int(stat["total_inactive_file"])
-    kubectl("annotate", "node/lab", f'{RAW_ALLOCATABLE_ANNOTATION}={{"memory": "{used + mebibytes * MI}"}}')
-
-
 def test_a_pending_batch_pod_runs_on_lent_capacity_within_its_limits_and_gives_way_to_a_surge(release, shop, batch):
     greedy = container(script=SPIN, resources=lent())
     batch.apply(pod("greedy", greedy), pod("big", container(resources=lent("1100"))))
@@ -79,19 +71,16 @@ def test_lasting_memory_pressure_evicts_the_biggest_user_that_no_budget_protects
     assert traces()[MEMORY] >= 2 * share * MI
 
 
-def test_a_sudden_memory_surge_evicts_a_borrower_without_waiting_for_the_shortage_to_last(release, shop, batch):
+def test_a_sudden_memory_surge_ends_borrowers_without_waiting_for_the_shortage_or_a_grace_period(release, shop, batch):
     release.apply(colocation=ACTIVE | {"memory_grace": "1h"})
     until_lending(MEMORY)
-    batch.run(pod("job", container(resources=lent(memory="900Mi")), terminationGracePeriodSeconds=600))
-    leave_free(1300)
+    borrower = container(resources=lent(memory="900Mi"))
+    batch.run(*(pod(name, borrower, terminationGracePeriodSeconds=600) for name in ("job", "ending")))
+    batch.kubectl("delete", "pod/ending", "--wait=false")
+    # To the agent the node now ends 1300Mi above what is in use, and the machine is in no danger.
+    root = Path("/sys/fs/cgroup/memory")
+    stat = dict(map(str.split, (root / "memory.stat").read_text().splitlines()))
+    used = int((root / "memory.usage_in_bytes").read_text()) - int(stat["total_inactive_file"])
+    kubectl("annotate", "node/lab", f'{RAW_ALLOCATABLE_ANNOTATION}={{"memory": "{used + 1300 * MI}"}}')
     grow(shop, 1300)
-    eventually(lambda: not batch.get("pods")["items"], 90, 0.5)
-
-
-def test_a_memory_emergency_ends_the_long_grace_period_of_a_borrower_that_is_already_terminating(release, shop, batch):
-    release.apply(colocation=ACTIVE | {"memory_grace": "1h"})
-    until_lending(MEMORY)
-    batch.run(pod("job", container(resources=lent(memory="900Mi")), terminationGracePeriodSeconds=600))
-    batch.kubectl("delete", "pod/job", "--wait=false")
-    leave_free(0)
     eventually(lambda: not batch.get("pods")["items"], 90, 0.5)

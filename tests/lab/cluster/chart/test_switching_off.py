@@ -1,18 +1,22 @@
 """Each way of taking an active release away either strands nothing, or is refused with the cure."""
 
 import contextlib
+import importlib.util
+import json
 import re
 import subprocess
 
 import pytest
 
-from collector.policy.nodes import LENDING_ANNOTATION
+from collector.controller.feature import FEATURES
+from collector.policy.node_configs import NORMALIZATION_KEY
+from collector.policy.nodes import LENDING_ANNOTATION, RESERVE_ANNOTATIONS
 from collector.policy.resources import PROFILES
 from tests.support.agent import eventually
 from tests.support.cluster import PodCgroup, container, kubectl, pod
-from tests.support.colocation_chart import ACTIVE, CPU, MEMORY, MI, surge, until_lending
+from tests.support.colocation_chart import ACTIVE, CPU, MEMORY, MI, until_lending
 from tests.support.helm import CHART, HelmError, helm
-from tests.support.lending import advertise, lent, nodes_without_kubelets, traces
+from tests.support.lending import advertise, described, lent, nodes_without_kubelets, traces
 from tests.support.release import cleanup, remove_releases
 
 
@@ -96,12 +100,12 @@ def test_without_a_hook_each_way_is_refused_with_the_cure_and_the_agents_stay_as
     eventually(lambda: is_gone(release), 60, 0.3)
 
 
-def test_the_namespace_can_be_deleted_which_lifts_throttles_and_cleanup_does_the_rest(release, shop, batch):
-    release.apply(colocation=ACTIVE | {"throttle_hold": "1h"})
+def test_the_namespace_can_be_deleted_which_lifts_throttles_and_cleanup_does_the_rest(release, batch):
+    release.apply(colocation=ACTIVE)
     batch.run(pod("job", container(resources=lent("1200"))))
     job = PodCgroup(batch, "job")
-    with surge(shop):
-        eventually(lambda: 0 < job.quota() < 120_000, 60)
+    kubectl("annotate", "node/lab", f"{RESERVE_ANNOTATIONS['cpu']}=90%")
+    eventually(lambda: 0 < job.quota() < 120_000, 60)
     kubectl("delete", "namespace", release.namespace.name, "--timeout=120s")
     assert job.quota() == 120_000
 
@@ -112,6 +116,40 @@ def test_the_namespace_can_be_deleted_which_lifts_throttles_and_cleanup_does_the
     assert cleanup("--wait=1m").returncode == 0
     assert traces() == {}
     kubectl("delete", *release.cluster_objects())  # Those that only read, which Helm would have deleted.
+
+
+def test_an_upgrade_that_ends_the_controllers_switches_leaves_raw_nodes_and_no_controller(release, namespace):
+    def node():
+        found = described()
+        return found["status"]["allocatable"], found["metadata"].get("annotations")
+
+    def controller():
+        names = release.namespace.kubectl("get", "deployments,secrets,leases", "--output=name").split()
+        return [name for name in (*names, *release.cluster_objects()) if re.search("controller|sharing|amplif", name)]
+
+    raw, ratio = node(), json.dumps({"enable": True, "defaultRatio": 1.25})
+    release.namespace.kubectl(
+        "create", "configmap", "cgpulse-amplification", f"--from-literal={NORMALIZATION_KEY}={ratio}"
+    )
+    limited = container(resources={"requests": {"cpu": "10m"}, "limits": {"cpu": "1"}})
+    namespace.apply(pod("web", limited))
+    release.apply(
+        amplification={"mode": "active"},
+        sharing={"mode": "active", "namespace": namespace.name, "labels": {"app": "probe"}},
+        rightsizing={"mode": "active" if importlib.util.find_spec(FEATURES["rightsizing"]) else "disabled"},
+        controller={"replicas": 1},
+    )
+    namespace.wait("condition=Ready", "pod/web")
+    web = PodCgroup(namespace, "web")
+    eventually(lambda: web.quota() == 80_000 and node()[0]["cpu"] != raw[0]["cpu"], 120, 0.5)
+    assert "lease.coordination.k8s.io/cgpulse-controller" in controller()
+
+    with pytest.raises(HelmError, match="--only amplification`"):
+        release.apply("--no-hooks")
+    release.apply()
+    assert (node(), web.quota()) == (raw, 100_000)
+    eventually(lambda: not controller(), 60, 0.5)
+    assert release.namespace.get("configmap/cgpulse-amplification")
 
 
 def test_cleanup_of_one_pool_leaves_other_pools_and_other_programs_resources(namespace):
