@@ -47,7 +47,7 @@ class Leader:
         self._frame = frame
         self._catalog = catalog
         self._gauges = gauges
-        self._agents = Agents(frame.client, frame.settings.namespace, f"{frame.settings.name}-reader")
+        self._agents = Agents.of(frame.client, frame.settings)
         self._plugins = {name: GrpcPlugin(name, address) for name, address in frame.settings.rightsizing.plugins}
         self._manager = EstimatorManager(self._plugins)
         self._checkpoints = Checkpoints(frame)
