@@ -109,6 +109,11 @@ def test_an_oom_kill_raises_memory(tmp_path):
     assert pick(row, "memory_bytes", "memory_estimator", "oom_kills") == (1200 * MIB, "OOM", 1)
 
 
+def test_with_nothing_to_total_the_containers_say_why(tmp_path):
+    young = write_csv(tmp_path / "usage.csv", Run("shop/web-0/app", until=0.01, columns={"cpu_request_cores": 1}))
+    assert "not enough data" in recommend(young, "--totals").stdout.lower()
+
+
 def test_totals_leave_out_what_is_gone_or_has_no_answer(shop, advice):
     assert advice["shop/Deployment/removed/app"]["status"] == "gone"
     first, second = json.loads(recommend(shop, PERCENTILE, "--totals", "-ojson").stdout)

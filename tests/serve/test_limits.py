@@ -5,6 +5,7 @@ import contextlib
 import resource
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import grpc
 import psutil
@@ -12,11 +13,13 @@ import pytest
 from aiohttp import web
 
 from collector.client import Client, ClientError, Selector, Unreachable
+from collector.client import cgpulse_pb2 as pb
 from collector.config import Address
 from collector.serve.connections import MAX_GRPC_CONNECTIONS, MAX_HTTP_CONNECTIONS, MAX_SCRAPES
 from collector.serve.event_service import MAX_WATCHERS
+from collector.serve.history_service import HistoryService
 from collector.serve.http import listening
-from collector.serve.rpc import MAX_LARGE_REQUESTS
+from collector.serve.rpc import MAX_CALLS, MAX_LARGE_REQUESTS
 from collector.serve.service import MAX_SUBSCRIBERS
 from tests.support.access import get, trusting
 from tests.support.agent import eventually, run_agent
@@ -147,8 +150,9 @@ def test_oversized_headers_are_refused(capped, held, headers):
 def test_grpc_connections_past_the_limit_are_closed_and_their_places_come_back(capped):
     with contextlib.ExitStack() as held:
         for _ in range(MAX_GRPC_CONNECTIONS + 50):
-            last = dial(capped.agent.grpc, held)
-        assert last.recv(1) == b""
+            dial(capped.agent.grpc, held)
+        with capped.new_client() as client, pytest.raises(Unreachable, match="too many connections"):
+            client.status()
         assert capped.open_to(capped.agent.grpc) <= MAX_GRPC_CONNECTIONS
         capped.assert_serving()
 
@@ -201,6 +205,37 @@ def test_one_stream_too_many_is_refused_until_another_ends(capped, start, most, 
                 return next(start(client)) is not None
 
         eventually(is_served)
+
+
+async def test_one_call_too_many_is_refused(capped):
+    credentials = grpc.ssl_channel_credentials(capped.authority.certificate)
+    async with grpc.aio.secure_channel(capped.agent.grpc, credentials, [("grpc.enable_http_proxy", 0)]) as channel:
+        calls = [channel.unary_stream("/grpc.health.v1.Health/Watch")(b"", timeout=60) for _ in range(MAX_CALLS + 1)]
+        replies = await asyncio.gather(*(call.read() for call in calls), return_exceptions=True)
+    assert {each.code() for each in replies if not isinstance(each, bytes)} == {grpc.StatusCode.RESOURCE_EXHAUSTED}
+
+    def is_served():
+        with contextlib.suppress(ClientError):
+            return capped.client.status()
+
+    eventually(is_served)
+
+
+@pytest.mark.parametrize(("scope", "most"), [(None, 8), (frozenset(["shop"]), 4)])
+async def test_one_reader_of_the_history_too_many_is_refused(scope, most):
+    async def read(*_):
+        yield await asyncio.Event().wait()  # As from a disk that hangs.
+
+    async def refuse(code, message):
+        raise ClientError(message, code)
+
+    service, caller = HistoryService(SimpleNamespace(read=read), "node"), SimpleNamespace(scope=scope, refuse=refuse)
+    readers = [
+        asyncio.ensure_future(anext(service.QueryHistory(pb.QueryHistoryRequest(), caller))) for _ in range(most + 1)
+    ]
+    with pytest.raises(ClientError, match="Too many are reading"):
+        await asyncio.wait_for(readers.pop(), 30)
+    assert all(reader.cancel() for reader in readers)
 
 
 REFUSED = {

@@ -225,5 +225,6 @@ def _show(advice: Sequence[Advice], given: Mapping[str, Any], notify: Callable[[
         click.echo(as_patches([each for group in present.values() for each in group], notify), nl=False)
     elif present:
         table = Table(shutil.get_terminal_size((100, 24)).columns, prices, for_terminal(given["currency"]))
-        parts = [] if given["totals"] and any(present) else [table.containers(present)]
-        click.echo("\n\n".join(filter(None, map("\n".join, [*parts, table.totals(present)]))))
+        totals = list(table.totals(present))
+        parts = [] if given["totals"] and totals else [table.containers(present)]  # They say why there is no total.
+        click.echo("\n\n".join(filter(None, map("\n".join, [*parts, totals]))))
