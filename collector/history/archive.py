@@ -11,6 +11,7 @@ from collections.abc import AsyncGenerator, Callable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from collector.history.backlog import Backlog
 from collector.history.rows import HOUR, Damaged, Minute, Subject
 from collector.history.store import FORMAT_VERSION, Entry, NewerFormat, Reading, Store, Wanted
 from collector.problems import Problems
@@ -48,6 +49,7 @@ class Archive:
         self._problems = problems
         self._worker = Worker("history")
         self._is_stuck = False
+        self._backlog = Backlog()
         self._hour: int | None = None
         self._loop = asyncio.get_running_loop()
         # These two are the worker's.
@@ -62,18 +64,29 @@ class Archive:
             self._problems.report("history", str(error))
 
     async def append(self, minute: Minute) -> None:
-        """A minute that cannot be written is lost, and reported as a problem."""
-        try:
-            await self._call(lambda store: store.append(minute))
-        except Unavailable as error:
-            self._problems.report("history", str(error))
+        """A minute that cannot be written is reported as a problem, and waits for `catch_up`."""
+        self._backlog.add(minute)
+        if not await self.catch_up():
             return
-        self._problems.clear("history")
         present = {subject.key.namespace for subject in minute.subjects} - {""}
         if self._hour != minute.start // HOUR or not present <= self.namespaces:
             self._hour = minute.start // HOUR
             await self.open()
             self.namespaces |= present
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._backlog)
+
+    async def catch_up(self) -> bool:
+        """Whether all that waited is now written."""
+        try:
+            await self._call(self._write_backlog)
+        except Unavailable as error:
+            self._problems.report("history", str(error))
+            return False
+        self._problems.clear("history")
+        return True
 
     async def read(self, wanted: Wanted, is_wanted: Callable[[Subject], bool]) -> AsyncGenerator[Series, None]:
         """Each series that has minutes in the window: the node's, then the containers' by namespace and workload."""
@@ -99,11 +112,13 @@ class Archive:
 
     async def close(self, last: list[Minute], seconds: float) -> None:
         """Gives the disk only so long. The file is sound wherever the process ends."""
+        for minute in last:
+            self._backlog.add(minute)
 
         def finish() -> None:
-            for minute in last if self._store else ():
+            if self._backlog:
                 with contextlib.suppress(Unavailable):
-                    self._attempt(lambda store: store.append(minute), again=False)  # noqa: B023
+                    self._attempt(self._write_backlog, again=False)
             self._close_store()
             if self._lock is not None:
                 os.close(self._lock)
@@ -112,6 +127,9 @@ class Archive:
             async with asyncio.timeout(seconds):
                 await self._worker.run(finish)
         self._worker.stop()
+
+    def _write_backlog(self, store: Store) -> None:
+        self._backlog.drain(store.append)
 
     async def _call(self, use: Callable[[Store], T], *, again: bool = True) -> T:
         if not self._is_stuck:
@@ -139,6 +157,7 @@ class Archive:
                     raise Unavailable(message) from None
             return use(self._open_store())
         except NewerFormat as error:
+            self._backlog.clear()
             raise Unavailable(
                 f"History is off: {self._path} has format {error}, and this cgpulse knows only {FORMAT_VERSION}. "
                 "The file is untouched. Run the newer cgpulse, or move the file away."
@@ -146,8 +165,8 @@ class Archive:
         except (OSError, sqlite3.Error, *_DAMAGE_ERRORS) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             raise Unavailable(
-                f"History is paused: cannot use {self._path}: {cause}. Sampling goes on, and each minute is tried "
-                "again. Make the folder writable and free some space, or choose another with --state-dir."
+                f"History is paused: cannot use {self._path}: {cause}. Sampling goes on, and the latest minutes wait "
+                "in memory. Make the folder writable and free some space, or choose another with --state-dir."
             ) from None
 
     def _open_store(self) -> Store:
@@ -157,6 +176,7 @@ class Archive:
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
+            self._backlog.clear()  # The other agent has these minutes.
             raise Unavailable(
                 f"History is paused: another agent keeps its own in {self._path.parent}. This one takes over when "
                 "that one stops. To run both, give each its own --state-dir."

@@ -14,13 +14,14 @@ from collector.sampling.session import Session
 from collector.sampling.targets import Kind, Target
 
 AFTER_END_SECONDS = 10.0  # Long enough to gather several, and well within the time that their rings stay.
+RETRY_SECONDS = 10.0
 EXIT_SECONDS = 0.7
 _LONGEST_DELAY_NS = 15 * SECOND
 
 
 async def keep_history(session: Session, recorder: Recorder, roster: Roster, archive: Archive) -> None:
     """Start it after the recorder's first look."""
-    sampler, loop = session.sampler, asyncio.get_running_loop()
+    sampler = session.sampler
     # A minute is summed up once the samples after its end are in. cAdvisor's arrive late.
     delay_ns = sampler.intervals_ns[Cadence.DETAIL] + SECOND // 4
     delay_ns = min(delay_ns, _LONGEST_DELAY_NS) if session.discovery else _LONGEST_DELAY_NS
@@ -39,8 +40,9 @@ async def keep_history(session: Session, recorder: Recorder, roster: Roster, arc
 
     async def follow() -> None:
         while True:
+            seconds = (minutes.end_ns + delay_ns - sampler.now()) / SECOND
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout_at(loop.time() + (minutes.end_ns + delay_ns - sampler.now()) / SECOND):
+                async with asyncio.timeout(min(seconds, RETRY_SECONDS) if archive.is_behind else seconds):
                     await has_ended.wait()
                     await asyncio.sleep(AFTER_END_SECONDS)
             to_ns = sampler.now() - delay_ns
@@ -48,6 +50,8 @@ async def keep_history(session: Session, recorder: Recorder, roster: Roster, arc
             await asyncio.sleep(SOONEST_LOOK_SECONDS + 0.25)
             if not any(each.ended_ns and each.kind is Kind.CONTAINER for each in session.targets.since(to_ns)):
                 has_ended.clear()
+            if archive.is_behind:
+                await archive.catch_up()
             for minute in minutes.advance(to_ns, offset_ns()):
                 await archive.append(minute)
 

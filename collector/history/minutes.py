@@ -10,15 +10,16 @@ from collector.history.roster import Roster
 from collector.history.rows import INDEX, MINUTE, Key, Minute, Subject, make_rows
 from collector.policy.resources import UNSTATED
 from collector.recorder.oom import Kill
-from collector.sampling.layout import RETENTION_NS, SECOND
+from collector.sampling.layout import SECOND
 from collector.sampling.native import Floats
 from collector.sampling.targets import Kind, Target
+from collector.series import windows
 from collector.series.online import Spans, online_cpu, online_memory
 from collector.series.subjects import Subjects
 
 MINUTE_NS = MINUTE * SECOND
 _JUMP_NS = SECOND // 2  # Less is the noise of reading two clocks.
-_OLDEST_NS = RETENTION_NS - 2 * SECOND
+_LONGEST_BRIDGE_NS = 2 * MINUTE_NS  # A mean over a longer pause says little about each of its minutes.
 
 
 class Minutes:
@@ -48,10 +49,12 @@ class Minutes:
         if abs(offset_ns - self._offset_ns) > _JUMP_NS:
             self._offset_ns = offset_ns
         minutes = []
-        if self._from_ns < (oldest_ns := self._sampler.now() - _OLDEST_NS):  # The process was stopped or starved.
-            self._begin(max(oldest_ns, self._taken_ns))
+        oldest_ns = self._sampler.now() - _LONGEST_BRIDGE_NS
         while self.end_ns <= to_ns:
-            minutes += self.close(self.end_ns)
+            if self._from_ns < oldest_ns and (next_ns := min(self._next_sweep_ns(), oldest_ns)) >= self.end_ns:
+                self._begin(next_ns)  # The process was stopped or starved. The rings count sweeps, not seconds.
+            else:
+                minutes += self.close(self.end_ns)
         if any(each.ended_ns for each in self._containers(to_ns)):
             self._take(to_ns, is_end=False)
         return minutes
@@ -65,6 +68,12 @@ class Minutes:
         finally:  # A minute that fails is lost. Tried again, it would count some of its rows twice.
             self._begin(end_ns)
             self._roster.next_minute()
+
+    def _next_sweep_ns(self) -> int:
+        """The first that the rings hold since the open minute began, or its start if rows have been taken."""
+        if self._taken_ns > self._from_ns:
+            return self._from_ns
+        return int(windows.instants(self._sampler, self._from_ns, 2**63 - 1).min(initial=2**63 - 1))
 
     def _sum_up(self, to_ns: int) -> list[Minute]:
         if self._online_cpu:

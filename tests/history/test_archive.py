@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 
 from collector.history import archive as archive_module
+from collector.history import backlog
 from collector.history.archive import Archive, Unavailable
 from collector.history.rows import INDEX
 from collector.history.store import KEPT_HOURS, Store, Wanted
@@ -273,7 +274,32 @@ async def test_a_folder_that_cannot_be_made_is_reported_until_it_can(tmp_path):
         assert "--state-dir" in archive.problems()[0]
         (tmp_path / "state").unlink()
         await archive.append(minute(1, [WEB]))
-        assert (await read(archive), archive.problems()) == ({"web": {1: 0.5}}, [])
+        assert (await read(archive), archive.problems()) == ({"web": {0: 0.5, 1: 0.5}}, [])
+
+
+@pytest.mark.parametrize("limit", ["MAX_MINUTES", "MAX_ROWS"])
+async def test_only_the_newest_minutes_wait_for_the_disk_and_the_exit_saves_them(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(backlog, limit, {"MAX_MINUTES": 3, "MAX_ROWS": 7}[limit])
+    (tmp_path / "state").write_text("a file")
+    async with opened(tmp_path / "state") as archive:
+        for number in range(58, 63):
+            await archive.append(minute(number, [subject("web"), subject("db")]))
+        (tmp_path / "state").unlink()
+    async with opened(tmp_path / "state") as archive:
+        assert await read(archive, "covered_seconds") == {pod: {60: 60, 61: 60, 62: 60} for pod in ("web", "db")}
+
+
+async def test_a_minute_whose_write_hung_is_kept_once_and_so_are_those_behind_it(tmp_path, monkeypatch):
+    answers, append = threading.Event(), Store.append
+    async with opened(tmp_path) as archive:
+        with monkeypatch.context() as patch:
+            patch.setattr(archive_module, "PATIENCE_SECONDS", 0.05)
+            patch.setattr(Store, "append", lambda *arguments: answers.wait() and append(*arguments))
+            await archive.append(minute(0, [WEB]))
+            await archive.append(minute(1, [WEB]))
+        answers.set()
+    async with opened(tmp_path) as archive:
+        assert await read(archive, "covered_seconds") == {"web": {0: 60, 1: 60}}
 
 
 async def test_a_program_that_keeps_a_transaction_open_cannot_make_the_log_pass_the_cap(tmp_path):

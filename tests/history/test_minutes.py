@@ -224,6 +224,26 @@ def test_minutes_in_which_the_agent_was_stopped_are_missing(scene):
     assert scene.column("web", "cpu_mean_cores")[60] == 0.5
 
 
+@pytest.mark.parametrize("stopped_at", [5, 45, 61])
+def test_a_freeze_as_long_as_the_rings_loses_no_minute_and_no_cpu_time(scene, stopped_at):
+    scene.start("web")
+    scene.run_until(stopped_at)
+    scene.running["web"]["usec"] += 45 * 10**6
+    scene._work(stopped_at + 90)
+    scene.node.sample(stopped_at + 90)
+    scene.run_until(182)
+    assert scene.column("web", "covered_seconds") == {0: 60, 1: 60, 2: 60}
+    assert scene.column("web", "cpu_mean_cores") == pytest.approx({0: 0.5, 1: 0.5, 2: 0.5}, abs=0.002)
+
+
+def test_a_long_stop_keeps_what_was_measured_before_it(scene):
+    scene.start("web", lambda now: 2 if now < 3 else 0)
+    scene.run_until(5)
+    scene.node.sample(3600)
+    scene.run_until(3602)
+    assert scene.column("web", "cpu_peak_cores")[0] == 2
+
+
 def test_online_usage_subtracts_borrowers_sample_by_sample_before_the_peak(scene):
     scene.know(api_pod("web"), api_pod("batch", resources=LENT))
     scene.start("web", lambda now: 1.5 if 40 < now <= 41 else 0.5, lambda now: (30 if 40 < now <= 42 else 10) * MIB)

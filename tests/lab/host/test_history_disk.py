@@ -28,7 +28,7 @@ def fill(disk):
         (disk / "filler").write_bytes(bytes(4 << 20))
 
 
-async def test_a_full_disk_costs_the_minutes_while_it_is_full_and_nothing_older(disk):
+async def test_minutes_that_close_while_the_disk_is_full_are_written_once_there_is_room(disk):
     archive = Archive(disk / "history", 8 << 20, problems := Problems())
     await archive.append(minute(0, [WEB]))
     fill(disk)
@@ -38,7 +38,7 @@ async def test_a_full_disk_costs_the_minutes_while_it_is_full_and_nothing_older(
     assert list((await read(archive))["web"]) == [0]
     (disk / "filler").unlink()
     await archive.append(minute(61, [WEB, subject("new")]))
-    assert await read(archive) == {"web": {0: 0.5, 61: 0.5}, "new": {61: 0.5}}
+    assert await read(archive) == {"web": dict.fromkeys((0, 1, 60, 61), 0.5), "new": dict.fromkeys((1, 60, 61), 0.5)}
     assert problems.messages() == []
     await archive.close([], 30)
 
@@ -61,6 +61,6 @@ async def test_a_start_on_a_bad_disk_is_not_taken_for_damage(disk, fault, has_hi
     remount(disk, "rw")
     (disk / "filler").unlink(missing_ok=True)
     await archive.append(minute(2, [WEB]))
-    assert list((await read(archive))["web"]) == ([0, 2] if has_history else [2])
+    assert list((await read(archive))["web"]) == ([0, 1, 2] if has_history else [1, 2])
     assert problems.messages() == []
     await archive.close([], 30)
