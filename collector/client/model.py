@@ -108,7 +108,7 @@ class Status:
 class Gap:
     """What could not be delivered before a frame."""
 
-    reason: Literal["expired", "restarted", "targets_freed"]
+    reason: Literal["expired", "restarted", "targets_freed", "stalled"]
     first_sequence: int
     last_sequence: int
     target_ids: tuple[int, ...]
@@ -116,6 +116,8 @@ class Gap:
     def __str__(self) -> str:
         if self.reason == "restarted":
             return "The agent restarted, so some samples are missing and target ids start afresh."
+        if self.reason == "stalled":
+            return "The agent took no samples for a while: it was stopped or starved."
         if self.reason == "targets_freed":
             return f"The last samples of {len(self.target_ids)} ended targets are no longer held."
         return f"Sweeps {self.first_sequence} to {self.last_sequence} are missing: the agent no longer holds them."

@@ -13,6 +13,7 @@ import numpy as np
 
 from collector.client import cgpulse_pb2 as pb
 from collector.errors import UserError
+from collector.sampling.layout import SECOND
 from collector.sampling.metrics import Cadence, Metric, Table
 from collector.sampling.native import Sampler
 from collector.sampling.session import Session
@@ -21,6 +22,8 @@ from collector.series.selector import Scope, Selector
 from collector.series.windows import by_table, logged_sweeps, select
 from collector.serve import messages
 from collector.serve.messages import field_prefix
+
+_STALL_NS = 5 * SECOND
 
 
 @functools.lru_cache(1024)
@@ -133,6 +136,9 @@ class Subscription:
         if self._has_restarted and self._selector.ids:
             raise UserError("The agent restarted, so the selected ids now mean other targets. List them again.")
         self.next_sequence = max(1, newest)
+        self._last_end_ns = 0  # Of the sweep that the subscriber got last, if that is known.
+        if cursor.instance == session.instance:
+            self._last_end_ns = int(session.sampler.sweep_ends(range(cursor.sequence, cursor.sequence + 1))[0])
         if cursor.instance:
             self.next_sequence = 1 if self._has_restarted else cursor.sequence + self._stride
 
@@ -153,9 +159,12 @@ class Subscription:
         if self._has_restarted:
             news, self._has_restarted = news or pb.Frame(), False
             news.gap.reason = pb.Gap.REASON_RESTARTED
+        intervals = sampler.intervals_ns
+        if not news and 0 < self._last_end_ns < end_ns - self._stride * intervals[Cadence.FAST] - _STALL_NS:
+            news = pb.Frame(gap=pb.Gap(reason=pb.Gap.REASON_STALLED))
+        self._last_end_ns = end_ns
 
         # The detail lane runs just after the first fast sweep of each of its rounds, so the second is the one.
-        intervals = sampler.intervals_ns
         detail_round = (end_ns - sampler.started_ns - intervals[Cadence.FAST] * 9 // 10) // intervals[Cadence.DETAIL]
         encoded = self._feed.encode(sequence, end_ns, detail_round != self._detail_round)
         if encoded.view is not self._view:

@@ -61,6 +61,16 @@ def test_one_that_fell_out_of_the_rings_is_told_exactly_what_it_missed(node, sub
     assert cpu(frames) == pytest.approx([step / 10 for step in range(300, 1201)])
 
 
+def test_the_frame_after_a_freeze_says_so_to_a_stream_that_stayed_and_to_one_that_resumes(node, subscribe):
+    stayed, rare = subscribe(), subscribe(period={"seconds": 10})
+    (first,) = drain(node, stayed)
+    node.sample(90)
+    node.run_until(111)
+    for subscription in (stayed, subscribe(resume_after=first.cursor)):
+        assert [frame.gap.reason for frame in drain(node, subscription)[:2]] == [pb.Gap.REASON_STALLED, 0]
+    assert [frame.gap.reason for frame in drain(node, rare)] == [0, pb.Gap.REASON_STALLED, 0]
+
+
 def test_a_cursor_of_another_instance_gets_a_gap_and_all_that_this_one_has(node, subscribe):
     frames = drain(node, subscribe(resume_after={"instance": "earlier", "sequence": 999}))
     assert frames[0].gap.reason == pb.Gap.REASON_RESTARTED
