@@ -117,8 +117,12 @@ void cgp_push(struct cgp_sampler *sampler, uint64_t handle, uint8_t table, int64
 void cgp_remove(struct cgp_sampler *sampler, uint64_t handle);
 /* False, with nothing done, while a lane has yet to let go of the target. */
 bool cgp_release(struct cgp_sampler *sampler, uint64_t handle);
+/* Gives back the memory of released targets. The lanes may run meanwhile, but no reader on another thread. */
+void cgp_shrink(struct cgp_sampler *sampler);
 /* Wakes the lanes that the calls above gave work. One call serves a batch of them. */
 void cgp_flush(struct cgp_sampler *sampler);
+/* Files over the budget are closed as each is next read. */
+void cgp_set_descriptor_budget(struct cgp_sampler *sampler, uint32_t budget);
 
 /* --- News, announced on event_fd --- */
 

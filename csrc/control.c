@@ -8,6 +8,9 @@
 #include <string.h>
 #include <sys/mman.h>
 
+/* Targets are mapped in blocks, so that the kernel can have back what a storm of cgroups took. */
+enum { BLOCK_TARGETS = 16, BLOCK_BYTES = BLOCK_TARGETS * sizeof(struct target) };
+
 /* Zeroed, and resident only where it has been touched. */
 static void *map_lazily(size_t size) {
     void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -41,6 +44,7 @@ struct cgp_sampler *cgp_create(const struct cgp_config *config) {
         return NULL;
     }
     sampler->config = *config;
+    cgp_set_descriptor_budget(sampler, config->descriptor_budget);
     sampler->sweeps = (struct ring){.words = sweeps, .capacity = capacity, .column_count = 1};
     make_plan(&sampler->root_plan, &sampler->config.root);
     make_plan(&sampler->ordinary_plan, &sampler->config.ordinary);
@@ -64,12 +68,15 @@ struct cgp_sampler *cgp_create(const struct cgp_config *config) {
 void cgp_destroy(struct cgp_sampler *sampler) {
     for (uint32_t slot = 0; slot < LOAD(sampler->slot_count); slot++) {
         struct target *target = sampler->slots[slot];
+        if (!target->ring_memory)
+            continue;
         for (size_t file = 0; file < CGP_MAX_FILES; file++)
             cgp_source_close(sampler, &target->sources[file]);
         munmap(target->ring_memory, sampler->ring_memory_size);
         free(target->path);
-        free(target);
     }
+    for (uint32_t slot = 0; slot < LOAD(sampler->slot_count); slot += BLOCK_TARGETS)
+        munmap(sampler->slots[slot], BLOCK_BYTES);
     for (size_t id = 0; id < CGP_LANES; id++)
         pthread_cond_destroy(&sampler->lanes[id].wake);
     pthread_cond_destroy(&sampler->lane_ended);
@@ -80,11 +87,19 @@ void cgp_destroy(struct cgp_sampler *sampler) {
 
 static bool add_slot(struct cgp_sampler *sampler) {
     uint32_t slot = LOAD(sampler->slot_count);
-    struct target *target = slot < CGP_MAX_TARGETS ? calloc(1, sizeof *target) : NULL;
-    if (!target || !(target->ring_memory = map_lazily(sampler->ring_memory_size))) {
-        free(target);
+    if (slot >= CGP_MAX_TARGETS)
         return false;
-    }
+    if (!(sampler->slots[slot] = slot % BLOCK_TARGETS ? sampler->slots[slot - 1] + 1 : map_lazily(BLOCK_BYTES)))
+        return false;
+    sampler->free_slots[sampler->free_count++] = slot;
+    RELEASE(sampler->slot_count, slot + 1); /* publishes slots[slot] */
+    return true;
+}
+
+/* For a target that is all zeros: a new one, or one that cgp_shrink has wiped. */
+static bool add_rings(struct cgp_sampler *sampler, struct target *target) {
+    if (!(target->ring_memory = map_lazily(sampler->ring_memory_size)))
+        return false;
     /* Last table first: the small inventory rings then share pages. */
     char *memory = target->ring_memory;
     for (size_t table = sampler->config.table_count; table-- > 0;) {
@@ -95,9 +110,6 @@ static bool add_slot(struct cgp_sampler *sampler) {
     }
     for (size_t file = 0; file < CGP_MAX_FILES; file++)
         target->sources[file].fd = -1;
-    sampler->slots[slot] = target;
-    sampler->free_slots[sampler->free_count++] = slot;
-    RELEASE(sampler->slot_count, slot + 1); /* publishes slots[slot] */
     return true;
 }
 
@@ -106,6 +118,8 @@ static struct target *prepare(struct cgp_sampler *sampler, const struct plan *pl
     if (sampler->free_count == 0 && !add_slot(sampler))
         return NULL;
     struct target *target = sampler->slots[sampler->free_slots[sampler->free_count - 1]];
+    if (!target->ring_memory && !add_rings(sampler, target))
+        return NULL;
     target->plan = plan;
     target->parent = parent;
     target->is_device = false;
@@ -244,4 +258,23 @@ bool cgp_release(struct cgp_sampler *sampler, uint64_t handle) {
     target->path = NULL;
     sampler->free_slots[sampler->free_count++] = slot_of(handle);
     return true;
+}
+
+void cgp_shrink(struct cgp_sampler *sampler) {
+    for (uint32_t first = 0; first + BLOCK_TARGETS <= LOAD(sampler->slot_count); first += BLOCK_TARGETS) {
+        struct target *block = sampler->slots[first];
+        bool is_free = true, was_used = false;
+        for (size_t i = 0; is_free && i < BLOCK_TARGETS; i++) {
+            is_free = LOAD(block[i].handle) == 0;
+            was_used |= block[i].ring_memory != NULL;
+        }
+        if (!is_free || !was_used)
+            continue;
+        for (size_t i = 0; i < BLOCK_TARGETS; i++) {
+            if (block[i].ring_memory)
+                munmap(block[i].ring_memory, sampler->ring_memory_size);
+            block[i].ring_memory = NULL; /* madvise leaves locked memory as it is */
+        }
+        madvise(block, BLOCK_BYTES, MADV_DONTNEED);
+    }
 }

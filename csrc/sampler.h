@@ -48,7 +48,7 @@ struct plan {
     uint16_t tables, tables_watching_parent;
 };
 
-/* Stays allocated once it has been used, so a stale handle or pointer is safe to check. */
+/* Stays mapped once it has been used, so a stale handle or pointer is safe to check. */
 struct target {
     _Atomic uint64_t handle; /* 0 while the slot is free */
     const struct plan *plan; /* NULL if its values are pushed */
@@ -106,7 +106,7 @@ struct cgp_sampler {
 
     struct ring sweeps; /* entry i is the end of fast sweep i + 1 */
     _Atomic uint64_t notify_at;
-    _Atomic uint64_t descriptors, slow_tables, unread_tables;
+    _Atomic uint64_t descriptors, descriptor_budget, slow_tables, unread_tables;
     _Atomic uint64_t failures[2][CGP_MAX_FILES][CGP_FAILURES];
 
     pthread_mutex_t mutex; /* never held during a read */

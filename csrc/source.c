@@ -76,10 +76,14 @@ static int open_source(struct lane *lane, struct target *target, const struct cg
     return 0;
 }
 
+void cgp_set_descriptor_budget(struct cgp_sampler *sampler, uint32_t budget) {
+    STORE(sampler->descriptor_budget, budget);
+}
+
 /* When descriptors are short, they go to the files that are read most often. */
 static bool worth_keeping_open(const struct cgp_sampler *sampler, int64_t since_last_read_ns) {
     uint64_t percent = since_last_read_ns < 700 * MILLISECOND ? 100 : since_last_read_ns < 3 * SECOND ? 90 : 60;
-    return LOAD(sampler->descriptors) * 100 <= sampler->config.descriptor_budget * percent;
+    return LOAD(sampler->descriptors) * 100 <= LOAD(sampler->descriptor_budget) * percent;
 }
 
 static bool backing_off(const struct lane *lane, const struct source *source, int64_t now_ns) {

@@ -74,32 +74,37 @@ class OomWatch:
         self._last_look_ns = 0
         self._ledgers: dict[Target, _Ledger] = {}
         self._doubted: set[Target] = set()
-        self._deaths: deque[_Death] = deque(maxlen=MAX_ENDED_RINGS)
+        # Apart, so that a storm of other cgroups does not hide a container's kill.
+        self._container_deaths: deque[_Death] = deque(maxlen=MAX_ENDED_RINGS)
+        self._other_deaths: deque[_Death] = deque(maxlen=MAX_ENDED_RINGS)
         subjects.targets.on_removed.append(self._died)
 
     @property
     def has_open_questions(self) -> bool:
-        return bool(self._doubted) or any(death.exit is None for death in self._deaths)
+        return bool(self._doubted) or any(death.exit is None for death in self._container_deaths)
 
     async def new_kills(self) -> list[Kill]:
-        if unanswered := [death for death in self._deaths if death.exit is None]:
+        if unanswered := [death for death in self._container_deaths if death.exit is None]:
             await asyncio.gather(*map(self._ask, unanswered))
         now_ns = self._sampler.now()
         kills = [*self._from_own_counters(now_ns), *self._from_runtime(), *self._from_ancestors(now_ns)]
-        while self._deaths and self._deaths[0].at_ns < now_ns - RINGS_OUTLIVE_NS - 3 * self._detail_ns:
-            self._deaths.popleft()
+        oldest_ns = now_ns - RINGS_OUTLIVE_NS - 3 * self._detail_ns
+        for deaths in (self._container_deaths, self._other_deaths):
+            while deaths and deaths[0].at_ns < oldest_ns and not deaths[0].target.handle:
+                deaths.popleft()
         self._last_look_ns = now_ns
         return kills
 
     async def _ask(self, death: _Death) -> None:
         assert self._ask_exit
-        is_overdue = self._sampler.now() - death.at_ns > ASK_RUNTIME_FOR_NS
-        death.exit = Exit(None) if is_overdue else await self._ask_exit(death.target)
+        is_last_try = self._sampler.now() - death.at_ns > ASK_RUNTIME_FOR_NS
+        death.exit = await self._ask_exit(death.target) or (Exit(None) if is_last_try else None)
 
     def _died(self, target: Target) -> None:
         assert target.ended_ns
         has_runtime = self._ask_exit and target.kind is Kind.CONTAINER and target.identity.pod_uid
-        self._deaths.append(_Death(target, target.ended_ns, self._ledger(target), None if has_runtime else Exit(None)))
+        deaths = self._container_deaths if target.kind is Kind.CONTAINER else self._other_deaths
+        deaths.append(_Death(target, target.ended_ns, self._ledger(target), None if has_runtime else Exit(None)))
 
     def _ledger(self, target: Target) -> _Ledger:
         if target not in self._ledgers:
@@ -156,7 +161,7 @@ class OomWatch:
         # The runtime also says OOMKilled if only a child was killed, however long ago.
         return [
             self._fatal_kill(death, "runtime")
-            for death in self._deaths
+            for death in self._container_deaths
             if death.exit and death.exit.is_oom and not death.ledger.last_kill_ns and not death.ledger.own > 0
         ]
 
@@ -201,7 +206,7 @@ class OomWatch:
         since_ns = self._ledgers[witness].agreed_ns - reach_ns
         deaths = [
             death
-            for death in self._deaths
+            for death in (*self._container_deaths, *self._other_deaths)
             if (abs(death.at_ns - rose_ns) <= reach_ns or (death.is_counted and death.at_ns >= since_ns))
             and witness in lineage(death.target)
         ]

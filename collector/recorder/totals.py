@@ -46,12 +46,14 @@ class Totals:
         self._counted: Floats = np.empty(0)  # Each member's counter, as far as it is in its name's total.
         self._finished: set[Target] = set()
         self._expires_ns = 0
+        self._updated_ns = 0
 
     def update(self) -> None:
         """Call it more often than an ended cgroup's rings are freed."""
         if self._subjects.workloads() is not self._members or self._sampler.now() >= self._expires_ns:
             self._rebuild()
         self._add_cpu(self._sampler.read_at(self._selection)[1][0])
+        self._updated_ns = self._sampler.now()
 
     def add_kills(self, target: Target, count: int) -> None:
         self._total(name_of(target)).kills += count
@@ -89,14 +91,14 @@ class Totals:
         self._rows = np.array([rows[name] for name in member_names], np.intp)
         self._selection = windows.select(_CPU, self._members)
         self._counted = np.array(
-            [counted[each] if each in counted else self._baseline(each, now_ns) for each in self._members], float
+            [counted[each] if each in counted else self._baseline(each) for each in self._members], float
         )
         self._add_cpu(np.array([self._final_counter(member) for member in self._members], float))
         self._finished = {member for member in self._members if member.ended_ns}
 
-    def _baseline(self, target: Target, now_ns: int) -> float:
+    def _baseline(self, target: Target) -> float:
         """An older cgroup that joins only now has just lost its children, whose time is counted already."""
-        return 0 if self._subjects.is_new(target) and now_ns - target.added_ns < RINGS_OUTLIVE_NS else np.nan
+        return 0 if self._subjects.is_new(target) and self._updated_ns - target.added_ns < RINGS_OUTLIVE_NS else np.nan
 
     def _final_counter(self, target: Target) -> float:
         if not target.ended_ns or target in self._finished:

@@ -23,6 +23,7 @@ _BATCH_DELAY = 0.01  # A runtime makes a cgroup in each hierarchy and then sets 
 _CHURN_BATCH_DELAY = 0.06  # Waking up costs more than the work, so a steady stream is taken in larger batches.
 _FOLDER_EVENTS = flags.CREATE | flags.DELETE | flags.MOVED_FROM | flags.MOVED_TO | flags.ONLYDIR
 _LOST_TRACK = flags.Q_OVERFLOW | flags.MOVED_FROM | flags.MOVED_TO
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _WATCHED_LIMITS = ("cpu_quota_microseconds", "memory_limit_bytes")
 
 Found = defaultdict[bytes, dict[Path, int]]  # By relative path: its inode in each hierarchy.
@@ -111,7 +112,7 @@ class Discovery:
             self._scan(root, b"", found)
         known = {(root, path) for path, cgroup in self._cgroups.items() for root in cgroup.inodes}
         for root, path in known.union(self._watches):
-            if path and root not in found.get(path, ()):
+            if path and root not in found.get(path, ()) and "listing" not in self._reported:
                 self._forget(root, path)
         self._adopt(found)
         for topic in earlier - self._reported:
@@ -165,8 +166,16 @@ class Discovery:
                 self._report(
                     "hidden cgroups", f"Cannot list the cgroup {as_text(path)!r}. Run as root to see those below it."
                 )
-            except OSError:
-                self._unwatch(root, path)  # Already removed.
+            except OSError as error:
+                if error.errno in _SHORTAGES:
+                    self._is_blind = True
+                    self._report(
+                        "listing",
+                        f"Cannot list cgroups: {error.strerror}. New ones are found once that is over. Raise the "
+                        "limit on open files (ulimit -n), or on memory.",
+                    )
+                else:
+                    self._unwatch(root, path)  # Already removed.
 
     def _adopt(self, found: Found) -> None:
         for path in sorted(found):  # Parents first.

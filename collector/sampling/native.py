@@ -123,7 +123,7 @@ def _dispose(c: Any, descriptors: Iterable[int]) -> None:
 
 
 class Sampler:
-    """Change it from one thread only. `read`, `summarize` and the other readers are safe on any."""
+    """Change it from one thread only. `read` and the other readers are safe on any, except during `shrink`."""
 
     def __init__(
         self, plan: Plan, interval: float, detail_interval: float, descriptor_budget: int, *, skip: bool
@@ -174,6 +174,10 @@ class Sampler:
     def flush(self) -> None:
         lib.cgp_flush(self._c)
 
+    def set_descriptor_budget(self, budget: int) -> None:
+        self.descriptor_budget = budget
+        lib.cgp_set_descriptor_budget(self._c, budget)
+
     def add_cgroup(self, path: bytes, inodes: Mapping[Path, int], parent: int) -> int:
         # The last two dirs are /proc. Only the root reads the node's files there, and its network is pid 1's.
         by_dir = [*(inodes.get(folder, 0) for folder in self._folders[:-2]), *[int(not path)] * 2]
@@ -215,6 +219,11 @@ class Sampler:
     def release(self, handle: int) -> None:
         """Frees a removed target's rings: now, or at a later call if a lane is still reading it."""
         self._unreleased = [held for held in (*self._unreleased, handle) if not lib.cgp_release(self._c, held)]
+
+    def shrink(self) -> None:
+        """Gives back the memory of released targets."""
+        self.release(0)
+        lib.cgp_shrink(self._c)
 
     def notices(self) -> Iterator[Notice]:
         while count := lib.cgp_take_notices(self._c, self._notices, len(self._notices)):

@@ -25,7 +25,9 @@ from collector.sampling.targets import Targets
 log = logging.getLogger(__name__)
 
 _UPKEEP_INTERVAL = 5.0
+_CATCHING_UP_SECONDS = 15.0
 _HEALED_AFTER_NS = 60 * 10**9  # A file that still fails is tried several times in that while.
+_CURES = {errno.EOPNOTSUPP: "Boot with psi=1.", errno.EMFILE: "Raise the limit on open files."}
 
 
 @dataclass
@@ -46,6 +48,10 @@ def descriptor_budget() -> int:
     """Raises the soft limit as far as it goes, and returns how much of it the sampler may fill."""
     _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+    return _budget_within(limit)
+
+
+def _budget_within(limit: int) -> int:
     return min(limit - min(limit // 2, 1024), 2**31)  # The rest is for sockets and the state folder.
 
 
@@ -66,6 +72,7 @@ class Session:
         self._waiting: dict[int, asyncio.Event] = {}  # By sequence.
         self._failing: dict[tuple[str, str], _Failing] = {}  # By file name and failure.
         self._reopens = 0
+        self._descriptor_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._will_flush = False
         if self.discovery:
             for name, message in sampler.plan.missing_controllers().items():
@@ -95,7 +102,11 @@ class Session:
                 if self.discovery:
                     tasks.create_task(self.discovery.follow())
                 while True:
+                    self.targets.awake_until_ns = due_ns = self.sampler.now() + round(_UPKEEP_INTERVAL * 1e9)
                     await asyncio.sleep(_UPKEEP_INTERVAL)
+                    if self.sampler.now() - due_ns > _UPKEEP_INTERVAL * 1e9:
+                        # The process was stopped. What ended just before has yet to be saved from its rings.
+                        await asyncio.sleep(_CATCHING_UP_SECONDS)
                     self.upkeep()
         finally:
             loop.remove_reader(self.sampler.event_fd)
@@ -158,7 +169,8 @@ class Session:
                 "with CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH."
             )
         else:
-            cure = "Boot with psi=1." if notice.errno == errno.EOPNOTSUPP else "Run `cgpulse doctor` for the cure."
+            self._follow_descriptor_limit()
+            cure = _CURES.get(notice.errno, "Run `cgpulse doctor` for the cure.")
             message = f"Cannot read {name} of {path!r}: {os.strerror(notice.errno)}. Its metrics are absent. {cure}"
         self._failing[name, notice.failure] = _Failing(message)
         self.problems.report(f"{notice.failure} {name}", message)
@@ -181,8 +193,17 @@ class Session:
             self._will_flush = True
             asyncio.get_running_loop().call_soon(flush)
 
+    def _follow_descriptor_limit(self) -> None:
+        """prlimit can change it under a running agent."""
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if limit != self._descriptor_limit and self.sampler.descriptor_budget:
+            self._descriptor_limit = limit
+            self.sampler.set_descriptor_budget(_budget_within(limit))
+
     def upkeep(self) -> None:
         self.targets.expire()
+        self.sampler.shrink()
+        self._follow_descriptor_limit()
         stats = self.sampler.stats()
         for (name, failure), failing in self._failing.items():
             if stats.failures[name, failure] > failing.count:

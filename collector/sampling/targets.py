@@ -76,6 +76,7 @@ class Target:
     tables: tuple[Table, ...]
     start_time: float  # Unix seconds.
     added_ns: int
+    age_ns: int = 0  # When it was added.
     ended_ns: int | None = None
     identity: Identity = NAMELESS
     device: str = ""
@@ -105,6 +106,7 @@ class Targets:
         self.cgroups: dict[str, Target] = {}  # By path.
         self.ended: deque[Target] = deque()  # Oldest first; kept as long as a subscriber could ask for their time.
         self.forgotten_until_ns = 0  # Targets that ended before this may be missing from `ended`.
+        self.awake_until_ns = 2**63  # Time past this makes nothing expire.
         self.version = 0  # Rises whenever a target is added, ended, renamed or loses its rings.
         self.on_added: list[Listener] = []  # These four are called for cgroups, not for devices.
         self.on_identified: list[Listener] = []
@@ -114,7 +116,9 @@ class Targets:
         self._sys_root = sys_root
         self._ids = itertools.count(1)
         self._by_handle: dict[int, Target] = {}
-        self._ended_with_rings: deque[Target] = deque()
+        # Apart, so that a storm of other cgroups does not cost a container its last minute.
+        self._ended_containers: deque[Target] = deque()
+        self._ended_others: deque[Target] = deque()
         self._on_node_network: dict[int, Target] = {}
         self._namespaces: tuple[int, frozenset[str]] = (0, frozenset())
 
@@ -211,7 +215,7 @@ class Targets:
             self.remove(device)
         target.ended_ns = self.sampler.now()
         self.ended.append(target)
-        self._ended_with_rings.append(target)
+        (self._ended_containers if target.kind is Kind.CONTAINER else self._ended_others).append(target)
         self.version += 1
         if not target.is_alias:
             del self._by_handle[target.handle]
@@ -226,12 +230,13 @@ class Targets:
 
     def expire(self) -> None:
         """Frees what is kept for ended targets once it is too old, or there is too much of it."""
-        now = self.sampler.now()
-        for target in _overdue(self._ended_with_rings, now - RINGS_OUTLIVE_NS, MAX_ENDED_RINGS):
-            if not target.is_alias:
-                self.sampler.release(target.handle)
-            target.handle = 0
-            self.version += 1
+        now = min(self.sampler.now(), self.awake_until_ns)
+        for with_rings in (self._ended_containers, self._ended_others):
+            for target in _overdue(with_rings, now - RINGS_OUTLIVE_NS, MAX_ENDED_RINGS):
+                if not target.is_alias:
+                    self.sampler.release(target.handle)
+                target.handle = 0
+                self.version += 1
         for target in _overdue(self.ended, now - RETENTION_NS, MAX_ENDED):
             self.forgotten_until_ns = target.ended_ns or 0
 
@@ -253,6 +258,7 @@ class Targets:
             self.remove(replaced)
         kind, tables = (Kind.NODE, (*CGROUP_TABLES, Table.NODE)) if path == "/" else (Kind.CGROUP, CGROUP_TABLES)
         target = Target(next(self._ids), handle, kind, path, parent, tables, start_time, self.sampler.now())
+        target.age_ns = round((time.time() - start_time) * 10**9)
         self.cgroups[path] = self._register(target)
         for listener in self.on_added:
             listener(target)

@@ -42,6 +42,7 @@ class Subjects:
     def __init__(self, targets: Targets) -> None:
         self.targets = targets
         self._start_time = time.time()
+        self._first_look_ns = 0
         self._last_old_id = 0
         self._version = -1
         self._valid_until_ns = 0
@@ -59,7 +60,9 @@ class Subjects:
 
     def is_new(self, target: Target) -> bool:
         """Whether it was made after the first look, so that all that its counters hold happened since."""
-        return target.id > self._last_old_id and target.start_time >= self._start_time - 1
+        # A clock that is set back spoils its start time, and one that is set forward before it is found, its age.
+        by_age = target.added_ns - target.age_ns >= self._first_look_ns - SECOND
+        return target.id > self._last_old_id and (by_age or target.start_time >= self._start_time - 1)
 
     def _update(self) -> None:
         targets, now_ns = self.targets, self.targets.sampler.now()
@@ -68,6 +71,7 @@ class Subjects:
         ended = (each for each in targets.ended if each.handle and not each.is_device)
         self._cgroups = sorted([*targets.cgroups.values(), *ended], key=lambda each: each.id)  # Parents first.
         self._last_old_id = self._last_old_id or max(targets.live, default=0)
+        self._first_look_ns = self._first_look_ns or now_ns
         self._version, self._valid_until_ns = targets.version, 2**63
         parents = {each.parent for each in self._cgroups}
         self._workloads = []

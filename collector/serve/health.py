@@ -1,5 +1,6 @@
 """The agent's own health and cost, for Prometheus and for the status call."""
 
+import contextlib
 import time
 from collections.abc import Iterator
 from importlib.metadata import version
@@ -43,6 +44,7 @@ class Health(Collector):
         self.registry.register(self)
         self._session = session
         self._process = psutil.Process()
+        self._resident_bytes = int(self._process.memory_info().rss)
 
     def is_stuck(self) -> bool:
         sampler = self._session.sampler
@@ -50,7 +52,9 @@ class Health(Collector):
         return bool(newest and sampler.now() - sampler.sweep_ends(range(newest, newest + 1))[0] > _STUCK_AFTER_NS)
 
     def resident_bytes(self) -> int:
-        return int(self._process.memory_info().rss)
+        with contextlib.suppress(OSError):  # With no descriptor to spare, the status is needed all the more.
+            self._resident_bytes = int(self._process.memory_info().rss)
+        return self._resident_bytes
 
     def render(self, scope: Scope) -> Iterator[bytes]:
         if scope is None:

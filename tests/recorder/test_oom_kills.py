@@ -1,10 +1,13 @@
 """Each kill counts once, whichever of the witnesses see it."""
 
 import random
+import time
 from collections import Counter
 
 import pytest
 
+from collector.recorder import oom
+from collector.sampling import targets
 from tests.support.recorded import MIB, RecordedNode
 
 
@@ -65,6 +68,42 @@ async def test_a_kill_that_only_the_runtime_sees_counts(node):
     node.end(sandboxed, 137, is_oom=True)
     await node.run(5)
     assert node.kills() == {"web": 1}
+
+
+async def test_the_runtime_is_still_asked_about_a_container_that_went_just_before_a_freeze(node):
+    web = node.add_container("web")
+    await node.run(1)
+    node.end(web, 137, is_oom=True)
+    node.sample(1.1)
+    node.sample(91)
+    await node.run(5)
+    assert node.kills() == {"web": 1}
+
+
+@pytest.mark.parametrize("jump", [-3600, 3600])
+async def test_a_new_containers_first_kill_counts_after_the_clock_was_set(node, monkeypatch, jump):
+    await node.run(1)
+    true_time = time.time
+    monkeypatch.setattr(time, "time", lambda: true_time() + jump)
+    node.kill(node.add_container("web"), as_v1=True)
+    await node.run(5)
+    assert node.kills() == {"web": 1}
+
+
+async def test_a_storm_of_other_cgroups_takes_neither_a_containers_kill_nor_its_rings(tree, tmp_path, monkeypatch):
+    for module in (oom, targets):
+        monkeypatch.setattr(module, "MAX_ENDED_RINGS", 3)
+    node = RecordedNode(tree, tmp_path / "events")
+    web, others = node.add_container("web"), [node.add(f"/job{number}") for number in range(5)]
+    web.hold(60)
+    await node.run(1)
+    node.end(web, 137, is_oom=True)
+    for each in others:
+        node.end(each)
+    await node.run(5)
+    assert node.kills() == {"web": 1}
+    assert "60 MiB" in node.recorded()[0].reason
+    node.close()
 
 
 async def test_a_kill_below_a_container_is_the_containers(node):

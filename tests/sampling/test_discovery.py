@@ -4,12 +4,14 @@ import errno
 import os
 import time
 
+import psutil
 import pytest
 from inotify_simple import INotify
 
+from collector.sampling import session as session_module
 from collector.sampling import targets
 from collector.sampling.session import Session, plan_for
-from tests.support.agent import run_agent
+from tests.support.agent import run_agent, until
 from tests.support.trees import Tree
 
 
@@ -89,6 +91,23 @@ def test_what_is_kept_for_the_dead_is_bounded(tree, node, monkeypatch):
         tree.remove("/crash")
     assert len(node.targets.ended) == 10
     assert sum(bool(target.handle) for target in node.targets.ended) == 5
+
+
+def test_the_memory_of_a_storm_of_targets_goes_back_and_their_places_serve_again(tree, node):
+    tree.add("/web", memory=4096)
+    node.sample(0)
+    handles = [node.sampler.add_pushed() for _ in range(5000)]
+    for handle in handles:
+        node.sampler.release(handle)
+    before = psutil.Process().memory_info().rss
+    node.session.upkeep()
+    assert before - psutil.Process().memory_info().rss > 10 << 20
+
+    for number in range(40):
+        tree.add(f"/job{number}", memory=number)
+    node.sample(0.1)
+    assert [node.value(f"/job{number}", "memory_usage_bytes") for number in range(40)] == list(range(40))
+    assert node.value("/web", "memory_usage_bytes") == 4096
 
 
 def test_a_v1_cgroup_that_reaches_its_hierarchies_one_by_one_is_one_target(v1_tree, make_node):
@@ -200,3 +219,40 @@ def test_a_problem_of_discovery_ends_with_the_first_walk_after_its_cause(tree, n
     tree.remove("/deep")
     node.session.discovery.walk()
     assert not node.session.problems.messages()
+
+
+def test_with_no_descriptor_to_list_a_folder_nothing_is_forgotten_and_the_next_walk_catches_up(tree, node, monkeypatch):
+    def refuse(path):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    tree.add("/web")
+    node.sample(0)
+    discovery, web = node.session.discovery, node.targets.cgroups["/web"]
+    tree.add("/new/inner")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", refuse)
+        patch.setattr(os, "stat", lambda path, stat=os.stat: os.stat_result((0, stat(path).st_ino, *[3] * 8)))
+        discovery.handle_events()
+        assert discovery.is_blind
+        discovery.walk()
+    assert "Too many open files" in node.session.problems.messages()[0]
+    discovery.walk()
+    assert (node.targets.cgroups["/web"], "/new/inner" in node.targets.cgroups) == (web, True)
+    assert (discovery.is_blind, node.session.problems.messages()) == (False, [])
+
+
+async def test_what_ended_just_before_a_freeze_keeps_its_rings_until_the_agent_has_caught_up(tree, monkeypatch):
+    monkeypatch.setattr(session_module, "_UPKEEP_INTERVAL", 0.02)
+    monkeypatch.setattr(session_module, "_CATCHING_UP_SECONDS", 2)
+    tree.add("/web")
+    session = Session.for_plan(plan_for(tree.cgroups, tree.proc), 0.1, 1, tree.folder / "sys")
+    running = asyncio.create_task(session.run())
+    await session.wait_for_sweep(1)
+    session.targets.remove(web := session.targets.cgroups["/web"])
+    now = session.sampler.now
+    monkeypatch.setattr(session.sampler, "now", lambda: now() + 90 * 10**9)
+    session.targets.expire()  # As discovery does, for the first new cgroup.
+    await asyncio.sleep(0.1)
+    assert web.handle
+    await until(lambda: not web.handle)
+    running.cancel()

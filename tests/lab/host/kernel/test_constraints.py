@@ -1,6 +1,7 @@
 """The agent with few descriptors, or few rights."""
 
 import os
+import resource
 import shlex
 import sys
 import tempfile
@@ -24,6 +25,17 @@ def test_a_low_descriptor_limit_loses_no_cgroup_and_is_reported(sandbox):
     for family in ("cpu_usage_seconds_total", "memory_working_set_bytes", "spec_cpu_period", "threads", "processes"):
         assert {each.labels["id"] for each in scrape.find(f"container_{family}")} >= {each.path for each in made}
     assert "Too many open files" not in log
+
+
+def test_a_limit_that_is_lowered_under_a_running_agent_is_followed(sandbox):
+    for number in range(20):
+        sandbox.child(f"pod{number}")
+    with run_agent(*sandbox.arguments) as agent, Client(agent.grpc) as client:
+        client.status()
+        resource.prlimit(agent.process.pid, resource.RLIMIT_NOFILE, (96, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+        sandbox.child("late").run("true")
+        eventually(lambda: any("ulimit -Hn" in problem for problem in client.status().problems))
+        eventually(lambda: agent.scrape().value("container_cpu_usage_seconds_total", id="/late"), interval=0.5)
 
 
 def as_nobody():
