@@ -15,6 +15,7 @@ from collector.policy.normalization import CPU_INFO_ANNOTATION, CpuInfo
 from collector.policy.pods import Pod
 from collector.policy.resources import Stated
 from tests.support.agent import eventually
+from tests.support.autoscalers import autoscaler, proportional, workload
 from tests.support.callers import ADMITTED, Caller
 from tests.support.cluster import PodCgroup, container, kubectl, pod
 from tests.support.colocation_chart import CPU, borrowing_namespace
@@ -23,6 +24,8 @@ from tests.support.lending import advertise, lent
 
 ON_THE_NODE = {"nodeSelector": {"kubernetes.io/hostname": "lab"}}
 STEADY_SECONDS = 60
+QUOTA_PER_MILLICORE = 80  # Normalized by 1.25.
+MODEL_FIELDS = ("baseRatio", "hyperThreadEnabledRatio", "turboEnabledRatio", "hyperThreadTurboEnabledRatio")
 
 
 def lab():
@@ -41,9 +44,6 @@ def ratios(release, model):
         yield
     finally:
         release.namespace.kubectl("delete", "configmap", "cgpulse-amplification")
-
-
-MODEL_FIELDS = ("baseRatio", "hyperThreadEnabledRatio", "turboEnabledRatio", "hyperThreadTurboEnabledRatio")
 
 
 @contextlib.contextmanager
@@ -65,62 +65,84 @@ def batch():
 
 
 @pytest.fixture
-def member(release, group_namespace):
+def group(group_namespace):
     kubectl("annotate", "node/lab", "bitflow-resource-limit=0.2")
-    try:
-        yield lambda: group_namespace.run(pod("member", labels=release.values["sharing"]["labels"], **ON_THE_NODE))
-    finally:
-        group_namespace.kubectl("delete", "pods", "--all", "--now")
-        kubectl("annotate", "node/lab", "bitflow-resource-limit-")
+    yield group_namespace
+    group_namespace.kubectl("delete", "pods", "--all", "--now")
+    kubectl("annotate", "node/lab", "bitflow-resource-limit-")
 
 
-def test_an_amplified_node_takes_more_stays_steady_beside_every_switch_and_returns_to_raw(
-    release, namespace, batch, group_namespace, member
-):
-    raw, cpu = lab().allocatable, eventually(lambda: CpuInfo.of(lab()))
+@pytest.fixture
+def shop(namespace):
+    yield namespace
+    namespace.kubectl("delete", "evpa,deployments,pods", "--all", "--now")
+
+
+def pods_in(*namespaces):
+    return [item for each in namespaces for item in each.get("pods")["items"]]
+
+
+def assert_steady(allocatable, cgroups, *namespaces):
+    """Through a minute of the kubelet's updates, the node's figures hold, and no pod's spec or limit is written."""
+
+    def generations():
+        return {each["metadata"]["uid"]: each["metadata"]["generation"] for each in pods_in(*namespaces)}
+
+    figures = '-ojsonpath={.status.allocatable.cpu} {.status.allocatable.memory} {..lastHeartbeatTime}{"\\n"}'
+    before = generations()
+    with INotify() as writes, watching("node/lab", figures) as updates:
+        for cgroup in cgroups:
+            for file in ("cpu.cfs_quota_us", "memory.limit_in_bytes"):
+                writes.add_watch(cgroup.file(file), flags.MODIFY)
+        time.sleep(STEADY_SECONDS)
+        assert not writes.read(timeout=0)
+    assert generations() == before
+    seen = [line.split() for line in updates]
+    assert {Stated.from_api({"cpu": cpu, "memory": memory}) for cpu, memory, *_ in seen} == {allocatable}
+    assert len({heartbeat for _, _, heartbeat, *_ in seen}) >= 3
+
+
+def test_an_amplified_node_takes_more_stays_steady_beside_every_switch_and_returns_to_raw(release, shop, batch, group):
+    raw, model = lab().allocatable, eventually(lambda: CpuInfo.of(lab())).cpu_model
     amplified = Stated(raw.cpu * 188 // 100, raw.memory * 12 // 10)
     resources = {"requests": {"cpu": f"{raw.cpu + 1}m"}, "limits": {"cpu": f"{2 * raw.cpu}m"}}
-    namespace.apply(pod("big", container(resources=resources)))
-    namespace.wait("condition=PodScheduled=false", "pod/big")
+    shop.apply(pod("big", container(resources=resources)))
+    shop.wait("condition=PodScheduled=false", "pod/big")
 
-    with ratios(release, cpu.cpu_model):
-        namespace.wait("condition=Ready", "pod/big")
+    with ratios(release, model):
+        shop.wait("condition=Ready", "pod/big")
         assert (lab().allocatable, lab().raw_allocatable) == (amplified, raw)
         advertise({CPU: None})  # So that the agent has to lend on an amplified node.
         # The smallest quota, which a throttle cannot lower: how busy the machine is must not matter.
         batch.apply(pod("borrower", container(resources=lent("10"))))
-        member()
+        group.apply(pod("member", labels=release.values["sharing"]["labels"], **ON_THE_NODE))
+        oversized = container(resources={"requests": {"cpu": "300m"}, "limits": {"cpu": "600m"}})
+        shop.apply(workload("web", oversized, terminationGracePeriodSeconds=1))
+        shop.wait("condition=Available", "deployment/web")
+        shop.apply(autoscaler("web", "Auto", proportional(), controlledResources=["cpu"]))
         batch.wait("condition=Ready", "pod/borrower")
+        group.wait("condition=Ready", "pod/member")
         assert lab().lent_allocatable.cpu <= raw.cpu
-        big = PodCgroup(namespace, "big")
+
+        def right_sized():
+            return [each for each in map(Pod.from_api, pods_in(shop)) if each.containers[0].requests.cpu == 150]
+
+        (web,) = eventually(right_sized, 60, 0.3)
+        big = PodCgroup(shop, "big")
         quotas = {
-            big: 2 * raw.cpu * 80,
-            PodCgroup(group_namespace, "member"): raw.cpu // 10 * 80,  # One of two slots in a fifth of the raw node.
+            big: 2 * raw.cpu * QUOTA_PER_MILLICORE,
+            PodCgroup(shop, web.name): web.containers[0].limits.cpu * QUOTA_PER_MILLICORE,
+            PodCgroup(group, "member"): raw.cpu // 10 * QUOTA_PER_MILLICORE,  # One of two slots in a raw fifth.
             PodCgroup(batch, "borrower"): 1000,
         }
-        eventually(lambda: {each: each.quota() for each in quotas} == quotas, 60)
-        eventually(lambda: not any(Pod.from_api(each).resize_state for each in group_namespace.get("pods")["items"]))
-
-        figures = '-ojsonpath={.status.allocatable.cpu} {.status.allocatable.memory} {..lastHeartbeatTime}{"\\n"}'
-        specs = '-ojsonpath={.metadata.name} {.metadata.generation} {.metadata.deletionTimestamp}{"\\n"}'
-        places = (namespace, batch, group_namespace)
-        before = [each.kubectl("get", "pods", specs.replace("{.m", "{.items[*].m")) for each in places]
-        with INotify() as writes, watching("node/lab", figures) as updates:
-            for each in quotas:
-                for file in ("cpu.cfs_quota_us", "memory.limit_in_bytes"):
-                    writes.add_watch(each.file(file), flags.MODIFY)
-            time.sleep(STEADY_SECONDS)
-            assert not writes.read(timeout=0)
-        assert [each.kubectl("get", "pods", specs.replace("{.m", "{.items[*].m")) for each in places] == before
-        seen = [line.split() for line in updates]
-        assert {Stated.from_api({"cpu": cpu, "memory": memory}) for cpu, memory, *_ in seen} == {amplified}
-        assert len({heartbeat for _, _, heartbeat, *_ in seen}) >= 3
+        eventually(lambda: [each.quota() for each in quotas] == list(quotas.values()), 90)
+        eventually(lambda: not any(Pod.from_api(each).resize_state for each in pods_in(shop, group)), 60, 0.3)
+        assert_steady(amplified, quotas, shop, batch, group)
 
     eventually(lambda: (lab().allocatable, big.quota()) == (raw, 2 * raw.cpu * 100), 60, 0.3)
     assert not lab().annotations.keys() & {RATIO_ANNOTATION, RAW_ALLOCATABLE_ANNOTATION, AMPLIFIED_ANNOTATION}
     warned = "--field-selector=reason=AllocatableUnderRequests"
     eventually(lambda: "that its pods request" in kubectl("get", "events", warned), 30, 0.3)
-    namespace.kubectl("delete", "pods", "--all", "--now")
 
 
 @pytest.fixture
