@@ -35,6 +35,7 @@ class PodNotes(msgspec.Struct, array_like=True, gc=False):
     kills: dict[str, float] = {}  # By container, the last OOM kill that was counted.
     asked: tuple[Refusal, ...] = ()  # The last resize, as it is to be remembered if it proves infeasible.
     refusals: tuple[Refusal, ...] = ()
+    cpu_limits: dict[str, int | None] = {}  # By container, before that resize.
 
 
 class State(msgspec.Struct):

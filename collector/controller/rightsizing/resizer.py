@@ -148,6 +148,8 @@ class Resizer:
             self._save(tracked)
         elif written.outcome is Outcome.DONE or written.reply.status is None:  # With no reply it may have landed.
             notes.asked = as_refusals(INFEASIBLE_SECONDS)
+            if not pod.is_resize_pending:
+                notes.cpu_limits = {each.name: each.limits.cpu for each in pod.containers if each.limits.cpu}
             for change in changes:
                 tracked.record.note_change(pod.uid, change.container, change.resource, now)
             self._save(tracked)
@@ -155,7 +157,12 @@ class Resizer:
     async def _undo(self, tracked: Tracked, pod: Pod, notes: PodNotes, support: Support) -> None:
         """The scheduler counts the larger of the spec and what runs, so an infeasible spec would block the node."""
         self._warn(pod, "ResizeInfeasible", "Its node can never fit the resize, which is taken back.")
-        plan = _with_limits_kept(pod, plan_resize(pod, undo_resize(pod), support, {}), support, {})
+        # The status echoes the runtime, where an agent's `cri` writer may have put a normalized or throttled quota.
+        undoing = [
+            replace(each, limit=notes.cpu_limits.get(each.container, each.limit)) if each.resource == "cpu" else each
+            for each in undo_resize(pod)
+        ]
+        plan = _with_limits_kept(pod, plan_resize(pod, undoing, support, {}), support, {})
         if plan.changes:
             written = await self._patch(
                 Write("undo_resize", Ref.pod(pod), "Took an infeasible resize back"), pod, plan.changes

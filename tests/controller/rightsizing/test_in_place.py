@@ -112,6 +112,16 @@ async def test_an_infeasible_resize_is_taken_back_and_not_tried_again(shop):
         await until(lambda: shop.size()[0] == 4000)
 
 
+async def test_taking_a_resize_back_does_not_put_a_normalized_limit_into_the_spec(shop):
+    shop.deploy(days=0)
+    shop.autoscale(autoscaler("web", "Auto", proportional(50, 1), scaleUpPolicy=AT_ONCE))
+    async with shop.running():
+        await until(lambda: shop.size()[0] == 100_000)
+        shop.change("web-a", pending("Infeasible", OVERSIZED | {"limits": OVERSIZED["limits"] | {"cpu": "3200m"}}))
+        await until(lambda: shop.size()[0] == 2000)
+    assert shop.size() == (2000, 2048, 4000, 4096)
+
+
 async def test_somebody_elses_infeasible_resize_is_left_to_them(shop):
     shop.deploy(days=0)
     shop.change("web-a", pending("Infeasible", SMALL))
