@@ -78,14 +78,16 @@ class Election:
             return self._check(reply)
         # The holder of a Lease that was deleted may not know it yet, so that one has to run out too.
         holder = self._seen.get("holderIdentity")
-        if holder != self.identity:
+        # So has one that went with its owner: made again during an uninstall, it would be left behind.
+        is_mine = holder == self.identity and (reply.status == 200 or self.owner() is not None)
+        if not is_mine:
             self._renewed_at = -math.inf
             if holder and time.monotonic() < self._seen_at + (self._seen.get("leaseDurationSeconds") or 0):
                 return self._problems.clear("Lease")
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         spec = {**self._seen, "holderIdentity": self.identity, "renewTime": now}
         spec["leaseDurationSeconds"] = math.ceil(self._duration)
-        if holder != self.identity:
+        if not is_mine:
             spec |= {"acquireTime": now, "leaseTransitions": self._seen.get("leaseTransitions", -1) + 1}
         sent_at = time.monotonic()
         reply = await self._store(reply.body if reply.status == 200 else None, spec, patience)

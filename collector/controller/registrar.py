@@ -96,6 +96,7 @@ class Registrar:
     async def _renew(self) -> None:
         reply = await self._assembly.outlet.api.get(self._secret.path)
         if reply.status == 404:
+            self.stored_in = None  # A Lease that it owned would be collected at once, and every replica would lead.
             change = Change(
                 "webhook_certificate", self._secret, "Made it, for the webhooks' certificates", is_contested=True
             )

@@ -95,6 +95,7 @@ async def test_a_deleted_secret_is_named_with_its_cure_and_the_webhooks_go_on(ap
         api.write_refusal = lambda write: web.Response(status=403)
         api.delete("secrets", "uid-cgpulse-controller")
         await until(lambda: "helm upgrade" in str(controller.problems.messages()))
+        assert registrar.stored_in is None
         assert is_registered(api, registrar)
 
 

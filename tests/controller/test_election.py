@@ -87,6 +87,15 @@ async def test_a_deleted_lease_must_run_out_too(api, stand):
     assert not candidate.terms
 
 
+async def test_a_lease_that_went_with_its_owner_is_made_again_only_once_an_uninstall_would_be_over(api, stand):
+    candidate = stand(2)
+    await until(lambda: candidate.is_leading)
+    api.delete("leases", "uid-lease")
+    await until(lambda: not candidate.is_leading)
+    assert not api.find("leases", "lease")
+    await until(lambda: candidate.is_leading)
+
+
 async def test_a_leader_that_cannot_renew_stops_before_another_starts(api, stand):
     first = stand()
     await until(lambda: first.is_leading)
