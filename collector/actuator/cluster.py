@@ -68,6 +68,7 @@ class ClusterActuator(Gate[Change]):
     def __init__(self, outlet: Outlet, *, is_dry_run: bool, needs_lease: bool = True) -> None:
         super().__init__(outlet.decisions, _log, is_dry_run=is_dry_run)
         self._outlet = outlet
+        self._queue = asyncio.Lock()  # Only its first write waits at the outlet, so features take turns.
         self._time_to_write = outlet.time_to_write if needs_lease else lambda: PATIENCE_SECONDS
 
     async def patch(
@@ -107,7 +108,8 @@ class ClusterActuator(Gate[Change]):
 
         async def write() -> None:
             nonlocal reply
-            await self._outlet.wait_for_turn()
+            async with self._queue:
+                await self._outlet.wait_for_turn()
             if not (patience := min(self._time_to_write(), PATIENCE_SECONDS)):
                 raise WriteFailed("This replica is not the leader.")
             reply = await self._outlet.api.send(

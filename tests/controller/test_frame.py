@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from collector.actuator.actuator import Outcome
-from collector.actuator.cluster import Change
+from collector.actuator.cluster import Change, ClusterActuator
 from collector.controller.admission import json_patch
 from collector.controller.mirrors import synced
 from collector.errors import UserError
@@ -126,6 +126,17 @@ async def test_writes_past_the_rate_wait(api):
         )
         assert time.monotonic() - started >= 0.49
     assert len(api.writes) == 75
+
+
+async def test_a_feature_with_many_writes_waiting_does_not_hold_up_another(api):
+    async with labelling(api, write_rate=5) as controller:
+        busy, other = controller.frames["sharing"].actuator, ClusterActuator(controller.outlet, is_dry_run=False)
+        backlog = asyncio.gather(*(busy.delete(Change("test", WEB, "")) for _ in range(20)), return_exceptions=True)
+        await until(lambda: api.writes)
+        asked_at = len(api.writes)
+        await other.patch(Change("test", WEB, ""), {})
+        backlog.cancel()
+    assert [write.method for write in api.writes].index("PATCH") <= max(asked_at, 5) + 3
 
 
 async def test_a_webhook_changes_nothing_while_its_mirror_is_out_of_sync(api):
