@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from collector.controller.mirrors import synced
-from collector.controller.sharing import webhook
+from collector.controller.sharing import keeper, webhook
 from collector.policy.pods import Pod
 from collector.policy.resources import Amounts
 from collector.policy.sharing import PROVISIONAL_SLOT
@@ -51,12 +51,12 @@ class Cluster:
         return [each["involvedObject"]["name"] for each in self.api.written("/events") if each["reason"] == reason]
 
     @contextlib.asynccontextmanager
-    async def replica(self, leads=True, token_file=None, **settings):
+    async def replica(self, leads=True, token_file=None, write_rate=1000, **settings):
         defaults = {"mode": "active", "namespace": "batch", "labels": "app=probe", "hold": "0s", "check_interval": "1h"}
         settings = defaults | {"resource_limit_annotation": "example.com/share"} | settings
         flags = {f"sharing_{key}": value for key, value in settings.items()}
         flags |= {"token_file": token_file} if token_file else {}
-        async with controlling(self.api, leads=leads, **flags) as controller:
+        async with controlling(self.api, leads=leads, write_rate=write_rate, **flags) as controller:
             controller.needs = controller.frames["sharing"].webhooks["Pod"].needs
             await until(lambda: all(mirror.is_synced or mirror.failure for mirror in controller.needs))
             yield controller
@@ -188,6 +188,49 @@ async def test_nothing_is_raised_until_a_refused_decrease_has_gone_through(clust
         cluster.resize_refusal = lambda write: None
         await until(lambda: cluster.limits("small") == HALF)
     assert cluster.resized()[-2:] == ["large", "small"]
+
+
+@pytest.mark.parametrize("theirs", [QUARTER, Amounts(400, HALF.memory)], ids=["lower", "higher"])
+async def test_limits_that_another_writer_keeps_undoing_are_sent_ever_more_rarely(cluster, theirs, monkeypatch):
+    monkeypatch.setattr(keeper, "FIRST_RETRY_SECONDS", 0.05)
+    cluster.add("a", theirs)
+    started = asyncio.get_running_loop().time()
+    async with cluster.replica():
+        for _ in range(5):
+            await until(lambda: cluster.limits("a") == HALF)
+            await asyncio.sleep(0.02)
+            cluster.add("a", theirs)
+        await until(lambda: cluster.events("ShareConflict") == ["a"])
+    assert asyncio.get_running_loop().time() - started >= 0.05 + 0.1 + 0.2 + 0.4
+
+
+async def test_a_slot_that_changes_back_and_forth_is_no_conflict(cluster, monkeypatch):
+    monkeypatch.setattr(keeper, "FIRST_RETRY_SECONDS", 3600)
+    cluster.add("a")
+    async with cluster.replica():
+        for annotation, slot in [("0.05", QUARTER), (None, HALF)] * 4:
+            cluster.set_node(annotation)
+            await until(lambda: cluster.limits("a") == slot)  # noqa: B023
+    assert not cluster.events("ShareConflict")
+
+
+async def test_a_node_that_waits_behind_others_is_resized_by_what_holds_when_its_turn_comes(cluster, monkeypatch):
+    monkeypatch.setattr(keeper, "NODES_AT_ONCE", 1)
+    names = [f"node-{number}" for number in range(2, 12)]
+
+    def share(fraction):
+        for name in names:
+            metadata = {"name": name, "annotations": {"example.com/share": fraction}}
+            cluster.api.put("nodes", {"metadata": metadata, "status": {"allocatable": {"cpu": "4", "memory": "8Gi"}}})
+
+    share("0.2")
+    for name in names:
+        cluster.add(name, spec={"nodeName": name})
+    async with cluster.replica(write_rate=2) as controller:
+        await until(lambda: len(cluster.resized()) >= 3)
+        share("0.1")
+        await until(lambda: all(controller.metric("cgpulse_sharing_slot_cpu_cores", node=n) == 0.2 for n in names))
+    assert len(set(cluster.resized())) < len(names)
 
 
 async def test_a_stateful_sets_pod_keeps_its_slot_while_it_respawns_even_across_a_change_of_leader(cluster):

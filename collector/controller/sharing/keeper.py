@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from collector.actuator.actuator import Outcome
 from collector.actuator.cluster import Change
 from collector.controller.agents import Agents
+from collector.controller.backoff import Backoff
 from collector.controller.feature import Frame
 from collector.controller.mirrors import synced
 from collector.controller.sharing.gauges import Gauges
@@ -16,6 +17,7 @@ from collector.controller.sharing.roster import Roster
 from collector.controller.version import resize_support
 from collector.kube.ref import Ref
 from collector.policy.notice import Notice
+from collector.policy.resize import Change as Figures
 from collector.policy.resize import Support, resize_patch
 from collector.policy.sharing import Slot, count_containers, node_slot, node_warnings
 from collector.policy.sharing_upkeep import Resize, Tenure, Upkeep, WorkingSets, deferral_notice, plan_upkeep
@@ -24,6 +26,23 @@ FIRST_RETRY_SECONDS = 1.0
 VERSION_SECONDS = 600.0
 ECHO_SECONDS = 5.0  # How long to wait for the watch to show a write.
 STARTING_SECONDS = 5.0  # A container that has just started has no working set yet, which is worth no warning.
+NODES_AT_ONCE = (
+    32  # With something to send. The rest wait before they plan, or their plans would go stale in the queue.
+)
+
+_CONFLICT = Notice(
+    "Warning",
+    "ShareConflict",
+    "Its limits keep being set back from its slot. Look for another autoscaler, webhook or release that resizes it.",
+)
+
+
+@dataclass(slots=True)
+class _Sent:
+    """What a pod has been sent under the present slot. The same again means that it did not last."""
+
+    figures: set[Figures] = field(default_factory=set)
+    backoff: Backoff = field(default_factory=lambda: Backoff(FIRST_RETRY_SECONDS))
 
 
 @dataclass(slots=True)
@@ -34,7 +53,8 @@ class _Kept:
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     tenure: Tenure | None = None
     retry_pause: float = FIRST_RETRY_SECONDS
-    deferred_since: dict[str, float] = field(default_factory=dict)  # By UID.
+    deferred_since: dict[str, float] = field(default_factory=dict)  # By UID, like the next.
+    sent: dict[str, _Sent] = field(default_factory=dict)
     said: set[Hashable] = field(default_factory=set)  # At this check, and so not again while it lasts.
     said_before: set[Hashable] = field(default_factory=set)
 
@@ -61,6 +81,7 @@ class Keeper:
         self._support = Support.NONE
         self._kept: dict[str, _Kept] = {}
         self._turn = asyncio.Lock()
+        self._senders = asyncio.Semaphore(NODES_AT_ONCE)
 
     async def run(self) -> None:
         unkept = asyncio.Queue[str]()
@@ -105,8 +126,15 @@ class Keeper:
     async def _check(self, kept: _Kept) -> float:
         """Returns the seconds until the next check, should nothing change."""
         planned = await self._plan(kept, {})
-        if planned and (pods := planned[-1].pods_held_by_usage):
-            planned = await self._plan(kept, await self._agents.working_sets(pods))
+        if not (planned and ((upkeep := planned[-1]).decreases or upkeep.increases or upkeep.pods_held_by_usage)):
+            return await self._carry_out(kept, planned)
+        async with self._senders:
+            planned = await self._plan(kept, {})
+            if planned and (pods := planned[-1].pods_held_by_usage):
+                planned = await self._plan(kept, await self._agents.working_sets(pods))
+            return await self._carry_out(kept, planned)
+
+    async def _carry_out(self, kept: _Kept, planned: tuple[Slot, int, Upkeep] | None) -> float:
         if planned is None:
             return self._interval
         slot, taken, upkeep = planned
@@ -152,6 +180,8 @@ class Keeper:
                 support=self._support,
                 ranges=roster.ranges,
             )
+            is_same_slot = kept.tenure and kept.tenure.limits == slot.limits
+            kept.sent = {pod.uid: kept.sent[pod.uid] for pod in members if is_same_slot and pod.uid in kept.sent}
             kept.tenure = upkeep.tenure
             return slot, taken, upkeep
 
@@ -174,17 +204,26 @@ class Keeper:
             self._actuator.announce(subject, notice)
 
     async def _send(self, kept: _Kept, resizes: Iterable[Resize], slot: Slot) -> bool:
-        """Whether none failed."""
+        """Whether none failed or had to wait."""
         done, failures = [], 0
         for resize in resizes:
             subject = Ref.pod(resize.pod)
             if self._actuator.is_dry_run and not kept.is_news(subject, resize.changes):
+                continue
+            sent = kept.sent.setdefault(resize.pod.uid, _Sent())
+            was_undone = not sent.figures.isdisjoint(resize.changes)
+            if was_undone and time.monotonic() < sent.backoff.resume_at:
+                failures += 1
                 continue
             reason = f"Resized to one of {slot.count} slots of the shared slice: {'; '.join(map(str, resize.changes))}"
             change = Change("share_resize", subject, reason, event="ShareResized")
             outcome, reply = await self._actuator.resize(change, resize_patch(resize.pod, resize.changes)["spec"])
             if outcome is Outcome.DONE:
                 done.append(resize)
+                sent.figures.update(resize.changes)
+                sent.backoff.note_write(time.monotonic(), was_undone=was_undone)
+                if sent.backoff.is_conflict:
+                    self._warn(kept, "share_warning", subject, _CONFLICT)
             elif outcome is Outcome.FAILED:
                 failures += 1
                 if reply.status:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from collector.controller.feature import Frame
 from collector.controller.mirrors import Index
+from collector.kube.mirror import Mirror
 from collector.policy.limit_ranges import LimitRanges
 from collector.policy.nodes import Node
 from collector.policy.pins import HOSTNAME_LABEL
@@ -27,7 +28,8 @@ class Roster:
         self.on_changed: list[Callable[[str], None]] = []  # With the name of a node.
         self.on_arrival: list[Callable[[Pod, str], None]] = []  # A new member, and its node.
         self._profile = PROFILES[frame.settings.colocation.profile]
-        self._respawning: dict[str, Respawning] = {}  # By name, oldest first.
+        self._respawning = Mirror[Respawning]()  # By name, oldest first.
+        self._respawning_by_node = Index(self._respawning, lambda entry: entry.node_name)
 
         prefix = f"api/v1/namespaces/{self.group.namespace}"
         labels = ",".join(map("=".join, self.group.labels.items()))
@@ -60,7 +62,7 @@ class Roster:
 
     def respawning_on(self, node_name: str) -> list[Respawning]:
         oldest = time.monotonic() - self.settings.respawn_window
-        return [entry for entry in self._respawning.values() if entry.node_name == node_name and entry.since > oldest]
+        return [entry for entry in self._respawning_by_node[node_name] if entry.since > oldest]
 
     def node_of(self, pod: Pod) -> Node | None:
         if pod.node_name or not pod.pin or pod.pin.by == "name":
@@ -72,15 +74,16 @@ class Roster:
             return
         self._stop_expecting(pod.name)
         now = time.monotonic()
-        self._respawning[pod.name] = Respawning(pod.name, node_name, slots_taken(pod), now)
-        while (first := next(iter(self._respawning.values()))).name != pod.name and (
-            now - first.since >= self.settings.respawn_window or len(self._respawning) > MAX_RESPAWNING
+        self._respawning.put(pod.name, Respawning(pod.name, node_name, slots_taken(pod), now))
+        while (first := next(iter(self._respawning.items.values()))).name != pod.name and (
+            now - first.since >= self.settings.respawn_window or len(self._respawning.items) > MAX_RESPAWNING
         ):
             self._stop_expecting(first.name)
         self._changed(node_name)
 
     def _stop_expecting(self, name: str) -> None:
-        if entry := self._respawning.pop(name, None):
+        if entry := self._respawning.items.get(name):
+            self._respawning.put(name, None)
             self._changed(entry.node_name)
 
     def _follow_pod(self, old: Pod | None, new: Pod | None) -> None:
