@@ -4,7 +4,6 @@ import asyncio
 import collections
 import functools
 import logging
-import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from collector.actuator.actuator import Outcome
 from collector.actuator.api import PATIENCE_SECONDS
 from collector.actuator.cluster import Change
 from collector.breathing import breathe
+from collector.controller.backoff import Backoff
 from collector.controller.feature import Admission, Frame
 from collector.controller.mirrors import synced
 from collector.kube.api import API_ERRORS
@@ -30,8 +30,6 @@ from collector.policy.pods import Json, Pod
 log = logging.getLogger(__name__)
 
 FIRST_PAUSE_SECONDS = 1.0
-LONGEST_PAUSE_SECONDS = 120.0
-CALM_SECONDS = 60.0  # A node that has stayed right for this long starts again from the first pause.
 NUDGES_BEFORE_WARNING = 5
 
 State = Literal["raw", "amplified", "pending", "failed"]
@@ -40,6 +38,11 @@ _UNAPPLIED = Notice(
     "Warning",
     "AmplificationNotApplied",
     "The node's allocatable does not follow its ratio. Check that the API server can reach the controller's webhook.",
+)
+_CONFLICT = Notice(
+    "Warning",
+    "AmplificationConflict",
+    "The node's ratios keep being set back. Stop Koordinator, and give every release the same config_map.",
 )
 
 
@@ -77,8 +80,9 @@ class _Progress:
     warnings: tuple[Notice, ...] = ()
     pretended: Mapping[str, str | None] = field(default_factory=dict)
     nudges: int = 0
-    pause: float = 0
-    resume_at: float = -math.inf
+    backoff: Backoff = field(default_factory=lambda: Backoff(FIRST_PAUSE_SECONDS))
+    written: Mapping[str, str | None] = field(default_factory=dict)
+    written_on: Node | None = None  # Until the watch shows the write, the mirror has this very snapshot.
     timer: asyncio.TimerHandle | None = None
 
 
@@ -135,7 +139,7 @@ class Annotator:
         for warning in self._plugin.config.warnings:
             self._frame.actuator.announce(self._source, warning)
         for progress in self._progress.values():
-            progress.pause, progress.resume_at = 0, -math.inf
+            progress.backoff = Backoff(FIRST_PAUSE_SECONDS)
         for uid in self._nodes.items:
             self._look_at(uid)
 
@@ -166,19 +170,20 @@ class Annotator:
             progress.pretended = {}
         if plan.changes == progress.pretended and not needs_nudge:
             return
-        if time.monotonic() >= progress.resume_at:
+        if time.monotonic() >= progress.backoff.resume_at:
             progress.nudges += needs_nudge
-            await self._write(subject, plan, progress)
+            await self._write(node, plan, progress)
         if progress.timer:
             progress.timer.cancel()
-        progress.timer = asyncio.get_running_loop().call_at(progress.resume_at, self._look_at, node.uid)
+        progress.timer = asyncio.get_running_loop().call_at(progress.backoff.resume_at, self._look_at, node.uid)
 
-    async def _write(self, subject: Ref, plan: Plan, progress: _Progress) -> None:
+    async def _write(self, node: Node, plan: Plan, progress: _Progress) -> None:
         """Each write lengthens the pause before the next, whether it fails, has no effect, or is undone by another."""
-        now = time.monotonic()
-        pause = 0 if now > progress.resume_at + CALM_SECONDS else progress.pause
-        progress.pause = min(max(FIRST_PAUSE_SECONDS, 2 * pause), LONGEST_PAUSE_SECONDS)
-        progress.resume_at = now + progress.pause
+        subject = Ref.node(node.name, node.uid)
+        was_undone = bool(plan.changes) and plan.changes == progress.written and node is not progress.written_on
+        progress.backoff.note_write(time.monotonic(), was_undone=was_undone)
+        if was_undone and progress.backoff.is_conflict:
+            self._warn(subject, _CONFLICT)
         if plan.changes:
             said = " and ".join(f"{key} to {text or 'nothing'}" for key, text in plan.changes.items())
             event = "AmplificationChanged" if RATIO_ANNOTATION in plan.changes else ""
@@ -190,6 +195,8 @@ class Annotator:
         outcome = (await self._frame.actuator.patch(change, patch, subresource="status")).outcome
         if outcome is Outcome.DRY_RUN:
             progress.pretended = plan.changes
+        elif plan.changes:
+            progress.written, progress.written_on = plan.changes if outcome is Outcome.DONE else {}, node
         is_lowered = outcome is not Outcome.FAILED and plan.changes and lowered(plan.node)
         if is_lowered and (warning := overcommitted(plan.node, await self._pods_on(subject.name))):
             self._warn(subject, warning)

@@ -7,7 +7,13 @@ from fractions import Fraction
 
 from collector.policy.amplified_status import MAX_RATIO, RATIO_ANNOTATION, amplified
 from collector.policy.node_configs import Config, parse_ratios
-from collector.policy.nodes import MAX_NORMALIZATION, NORMALIZATION_ANNOTATION, Node
+from collector.policy.nodes import (
+    MAX_NORMALIZATION,
+    NORMALIZATION_ANNOTATION,
+    RAW_ALLOCATABLE_ANNOTATION,
+    Node,
+    parse_record,
+)
 from collector.policy.normalization import BadRatio, format_ratio, normalization_ratio, round_ratio
 from collector.policy.notice import Notice
 from collector.policy.pods import Pod
@@ -76,6 +82,9 @@ def plan_node(plugin: ResourceAmplification, node: Node) -> Plan:
     if not (plugin.config.amplification and plugin.config.normalization):
         return Plan(node, {})
     new, warnings = node, []
+    if parse_record(node.annotations.get(RAW_ALLOCATABLE_ANNOTATION, "{}")) is None:
+        message = f"Nothing is amplified, lent or shared while {RAW_ALLOCATABLE_ANNOTATION} is unreadable. Remove it."
+        warnings.append(Notice("Warning", "RawAllocatableUnreadable", message))
     try:
         ratio = normalization_ratio(node, plugin.config.normalization)
         new = _annotated(node, NORMALIZATION_ANNOTATION, format_ratio(ratio))

@@ -61,6 +61,9 @@ def amplify_status(incoming: Node, stored: Node | None) -> Mutation:
             if sent < 0:
                 return Mutation()
             known = recorded[resource]
+            # No kubelet offers more than the capacity, so this is an amplified figure whose record was removed.
+            if known is None and sent == last[resource] and sent > (incoming.capacity[resource] or sent):
+                return Mutation()
             raw[resource] = known if known is not None and sent == last[resource] else sent
     out = {resource: amplified(amount, ratios.get(resource)) for resource, amount in raw.items()}
 

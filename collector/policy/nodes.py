@@ -28,6 +28,7 @@ class Node:
     raw_allocatable: Stated = UNSTATED  # Before amplification. Unstated if its annotation cannot be read.
     lent_capacity: Stated = UNSTATED
     lent_allocatable: Stated = UNSTATED
+    capacity: Stated = UNSTATED
 
     @property
     def normalization(self) -> Fraction:
@@ -55,6 +56,7 @@ class Node:
             raw_allocatable=_raw_allocatable(kept.get(RAW_ALLOCATABLE_ANNOTATION), allocatable),
             lent_capacity=profile.read(status.get("capacity")),
             lent_allocatable=profile.read(status.get("allocatable")),
+            capacity=Stated.from_api(status.get("capacity")),
         )
 
 

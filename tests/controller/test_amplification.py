@@ -105,6 +105,24 @@ async def test_a_ratio_that_the_node_gave_itself_is_taken_away_even_if_the_first
         await until(lambda: annotations(api) == {NORMALIZATION_ANNOTATION: "1.00"})
 
 
+async def test_ratios_that_another_writer_keeps_undoing_are_warned_of(api):
+    configure(api, 2)
+    async with amplifying(api):
+        for _ in range(4):
+            assert not events(api, "AmplificationConflict")
+            api.put("nodes", node_json())
+            await until(lambda: RATIO_ANNOTATION in annotations(api))
+        await until(lambda: events(api, "AmplificationConflict"))
+
+
+async def test_a_record_that_the_webhook_cannot_read_is_warned_of(api):
+    api.put("nodes", node_json("8", DOUBLED | {RAW_ALLOCATABLE_ANNOTATION: "{"}))
+    configure(api, 2)
+    async with amplifying(api) as controller:
+        await until(lambda: events(api, "RawAllocatableUnreadable"))
+        assert (nodes_that_are(controller, "failed"), api.written("/status")) == (1, [])
+
+
 async def test_a_node_that_fell_back_to_raw_is_nudged_until_the_webhook_is_back(api):
     api.put("nodes", node_json("8", DOUBLED))
     configure(api, 2)

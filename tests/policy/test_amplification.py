@@ -261,6 +261,16 @@ def test_a10_without_the_ratio_the_raw_figures_return_and_the_records_go():
     assert (stored.update({RATIO_ANNOTATION: None}), stored.annotations) == (("7900m", "1Gi"), {})
 
 
+@pytest.mark.parametrize("also_lost", [{}, {AMPLIFIED_ANNOTATION: None}])
+def test_a_node_that_has_lost_its_record_waits_for_the_kubelet_and_is_not_amplified_twice(also_lost):
+    stored = Stored()
+    first = stored.json
+    assert stored.update({RAW_ALLOCATABLE_ANNOTATION: None} | also_lost) == ("11850m", "1288490188")
+    assert RAW_ALLOCATABLE_ANNOTATION not in stored.annotations
+    stored.update(cpu="7900m", memory="1Gi")
+    assert stored.json == first
+
+
 def test_a_node_that_koordinator_amplified_is_not_amplified_again():
     stored = Stored()
     assert stored.update({AMPLIFIED_ANNOTATION: None}) == ("11850m", "1288490188")
@@ -284,6 +294,7 @@ def test_a_creation_and_a_node_without_allocatable_pass_unchanged():
 
 def test_after_any_updates_and_outages_allocatable_is_the_kubelets_figure_times_the_ratio(rng):
     stored, raw, ratios = Stored(None, memory=str(GI)), {"cpu": 7900, "memory": GI}, {}
+    stored.json["status"]["capacity"] = {"cpu": "1T", "memory": "1T"}  # No kubelet offers more than it has.
     for _ in range(60):
         is_down, annotations, sent = rng.random() < 0.25, {}, {}
         if rng.random() < 0.3:
