@@ -13,6 +13,7 @@ from collector.policy.resources import RESOURCES, Resource, describe
 
 # `unsupported` and `qos` last as long as the pod. `busy` and `usage` can pass by themselves.
 Cause = Literal["unsupported", "qos", "restart", "busy", "usage"]
+QosClass = Literal["Guaranteed", "Burstable", "BestEffort"]
 
 
 class Support(IntEnum):
@@ -74,7 +75,7 @@ def plan_resize(pod: Pod, wanted: Iterable[Change], support: Support, working_se
             held.append(Held(change, *obstacle))
         else:
             changes.append(change)
-    before = qos_class(changed(container, []) for container in pod.containers)
+    before = qos_class(pod.containers)
     if changes and (after := qos_class(changed(container, changes) for container in pod.containers)) != before:
         reason = f"it would turn a {before} pod into a {after} one"
         return Plan((), (*held, *(Held(change, "qos", reason) for change in changes)))
@@ -104,9 +105,10 @@ def changed(container: Container, changes: Iterable[Change]) -> Container:
     return replace(container, requests=requests.otherwise(limits), limits=limits)  # The API server's default.
 
 
-def qos_class(containers: Iterable[Container]) -> str:
-    """Init containers count too, and a zero is as good as no figure."""
-    pairs = [(each.requests[name] or 0, each.limits[name] or 0) for each in containers for name in RESOURCES]
+def qos_class(containers: Iterable[Container]) -> QosClass:
+    """Init containers count too, a missing request is its limit, and a zero is as good as no figure."""
+    sizes = ((each.requests.otherwise(each.limits), each.limits) for each in containers)
+    pairs = [(requests[name] or 0, limits[name] or 0) for requests, limits in sizes for name in RESOURCES]
     if not any(request or limit for request, limit in pairs):
         return "BestEffort"
     return "Guaranteed" if all(limit and request == limit for request, limit in pairs) else "Burstable"

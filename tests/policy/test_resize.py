@@ -3,9 +3,10 @@ from dataclasses import replace
 import pytest
 
 from collector.policy.pods import Container
+from collector.policy.resize import qos_class
 from collector.policy.resources import RESOURCES, UNSTATED, Stated
 from collector.policy.rightsizing.manager import Target
-from collector.policy.rightsizing.resize import Goal, LimitGuards, plan_resize, qos_class
+from collector.policy.rightsizing.resize import Goal, LimitGuards, plan_resize
 from collector.policy.rightsizing.spec import SCALE_DOWN, SCALE_UP, ContainerPolicy
 from collector.policy.rightsizing.summary import DAY, UsageSummary
 from tests.support.sizing import GI, MI, NOW, recommend, summary

@@ -50,7 +50,7 @@ class Evictor:
         self._progress.pop(uid, None)
 
     async def evict(self, tracked: Tracked, pod: Pod, reason: str, keys: Collection[tuple[str, str]]) -> bool:
-        """`keys` are the containers and resources that are to change."""
+        """`keys` are the containers and resources that are to change. With none, any new pod will do."""
         progress, now = self._progress.setdefault(tracked.uid, _Progress()), time.time()
         if now < progress.not_before:
             return False
@@ -115,7 +115,7 @@ class Evictor:
         templates = {each.name: each for each in tracked.template.containers}
         fresh = replace(pod, containers=tuple(templates.get(each.name, each) for each in pod.containers))
         changes = wishes(self._catalog, fresh, goals, time.time(), is_new=True).changes
-        if all(
+        if keys and all(
             changed(new, changes).requests[resource] == old.accepted_requests[resource]
             for old, new in zip(pod.containers, fresh.containers, strict=True)
             for resource in RESOURCES

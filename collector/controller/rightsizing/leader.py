@@ -22,7 +22,14 @@ from collector.controller.rightsizing.record import Record
 from collector.controller.rightsizing.resizer import Resizer
 from collector.controller.rightsizing.status import Condition, Report
 from collector.controller.rightsizing.tracked import Tracked
-from collector.controller.rightsizing.usage import CATCH_UP_WORKERS, UsageReader, horizon, is_behind, note_pods
+from collector.controller.rightsizing.usage import (
+    CATCH_UP_WORKERS,
+    RETRY_WORKERS,
+    UsageReader,
+    horizon,
+    is_behind,
+    note_pods,
+)
 from collector.controller.rightsizing.wishes import without_horizontal
 from collector.controller.version import resize_support
 from collector.policy.pods import Pod
@@ -67,6 +74,7 @@ class Leader:
         loops = [self._agents.run, self._follow_version, *(plugin.run for plugin in self._plugins.values())]
         loops += [backlog.work for backlog in self._backlogs.values()]
         loops += [self._reader.backlog.work] * (CATCH_UP_WORKERS - 1)
+        loops += [self._reader.retries.work] * RETRY_WORKERS
         self._catalog.pods.on_changed.append(self._note_departure)
         try:
             async with asyncio.TaskGroup() as tasks:

@@ -36,6 +36,7 @@ class PodNotes(msgspec.Struct, array_like=True, gc=False):
     asked: tuple[Refusal, ...] = ()  # The last resize, as it is to be remembered if it proves infeasible.
     refusals: tuple[Refusal, ...] = ()
     cpu_limits: dict[str, int | None] = {}  # By container, before that resize.
+    unproven: dict[str, tuple[int, str | None]] = {}  # By container, a raised memory limit and the run that got it.
 
 
 class State(msgspec.Struct):

@@ -14,6 +14,7 @@ from collector.controller.feature import Frame
 from collector.controller.rightsizing.backlog import Backlog
 from collector.controller.rightsizing.catalog import Catalog
 from collector.controller.rightsizing.evictor import Evictor
+from collector.controller.rightsizing.pod_limits import note_raises, nudges, stranded
 from collector.controller.rightsizing.record import PodNotes, Refusal
 from collector.controller.rightsizing.tracked import Tracked
 from collector.controller.rightsizing.wishes import Wishes, wishes
@@ -50,7 +51,7 @@ class Resizer:
         if pod.is_terminating or pod.is_finished or (tracked.autoscaler.mode not in _RUNNING_MODES and not notes.asked):
             return
         wanted = self._wishes(tracked, pod, notes, now)
-        if wanted.changes or wanted.ruled_out or (pod.resize_state and notes.asked):
+        if wanted.changes or wanted.ruled_out or (pod.resize_state and notes.asked) or notes.unproven:
             is_urgent = any(decision.is_urgent for decision in wanted.changes.values())
             job = functools.partial(self._settle, tracked, pod.uid)
             self.backlog.put((tracked.uid, pod.uid), job, is_urgent=is_urgent)
@@ -93,11 +94,26 @@ class Resizer:
             if mode == "InPlaceOrRecreate" and await self.evictor.evict(tracked, pod, cause, _keys(notes.asked)):
                 return None
         if not wanted.changes:
-            return None
+            return await self._raise_pod_limit(tracked, pod, notes, self.support)
         if mode == "Recreate":
             await self.evictor.evict(tracked, pod, _reasons(wanted.changes), _keys(wanted.changes))
             return None
         return await self._resize(tracked, pod, notes, wanted.changes, self.support)
+
+    async def _raise_pod_limit(self, tracked: Tracked, pod: Pod, notes: PodNotes, support: Support) -> None:
+        if tracked.autoscaler.mode not in _RUNNING_MODES:
+            return
+        if changes := plan_resize(pod, nudges(pod, notes), support, {}).changes:
+            write = Write("resize", Ref.pod(pod), "Added 1Mi, so that the kubelet raises the pod's own memory limit")
+            written = await self._patch(write, pod, changes)
+            if written.outcome is Outcome.DONE or written.reply.status in _REFUSALS:  # Once for each run.
+                note_raises(pod, notes, changes)
+                self._save(tracked)
+        elif killed := stranded(pod, notes):
+            cause = f"{killed[0].name} was down when its memory was raised, so the kubelet kept the pod's old limit"
+            self._warn(pod, "ResizeStranded", f"{cause}. Delete the pod: its replacement gets the new size.")
+            if tracked.autoscaler.mode != "Auto":
+                await self.evictor.evict(tracked, pod, cause, ())
 
     async def _resize(
         self, tracked: Tracked, pod: Pod, notes: PodNotes, wanted: Mapping[Change, Decision], support: Support
@@ -150,6 +166,7 @@ class Resizer:
             notes.asked = as_refusals(INFEASIBLE_SECONDS)
             if not pod.is_resize_pending:
                 notes.cpu_limits = {each.name: each.limits.cpu for each in pod.containers if each.limits.cpu}
+            note_raises(pod, notes, changes)
             for change in changes:
                 tracked.record.note_change(pod.uid, change.container, change.resource, now)
             self._save(tracked)
@@ -175,7 +192,7 @@ class Resizer:
             name: {resource: at for resource, at in times.items() if (name, resource) not in _keys(notes.asked)}
             for name, times in notes.changed_at.items()
         }
-        notes.asked = ()
+        notes.asked, notes.unproven = (), {}
         self._save(tracked)
 
     async def _patch(self, write: Write, pod: Pod, changes: Collection[Change]) -> Written:

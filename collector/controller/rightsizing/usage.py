@@ -18,6 +18,7 @@ from collector.client import History, Selector
 from collector.controller.agents import AgentFailure, Agents
 from collector.controller.rightsizing.backlog import Backlog
 from collector.controller.rightsizing.catalog import Catalog
+from collector.controller.rightsizing.pod_limits import note_proofs
 from collector.controller.rightsizing.record import PodNotes, Source
 from collector.controller.rightsizing.tracked import Tracked
 from collector.policy.pods import Pod, Workload
@@ -30,6 +31,7 @@ CATCH_UP_MINUTES = 150_000  # Of all of a node's containers, in one call. They a
 LONGEST_SPAN = 5 * DAY  # One container's minutes must fit in a message.
 CATCH_UP_DEADLINE = 60.0
 CATCH_UP_WORKERS = 3
+RETRY_WORKERS = 16
 CATCH_UP_WAIT = 1.0  # How long a pass waits for it, which in a small cluster is enough.
 GIVE_UP_SECONDS = DAY  # On a node that has none of the pods and does not answer.
 
@@ -78,13 +80,15 @@ def is_behind(tracked: Tracked, now: float) -> bool:
 def _count_kills(tracked: Tracked, pod: Pod, notes: PodNotes, now: float) -> bool:
     """The status also tells of a container that died before its agent could sample it."""
     is_news = False
+    note_proofs(pod, notes)
     for container in pod.containers:
         killed_at, usage = container.oom_killed_at, tracked.record.usage.get(container.name)
         if killed_at and usage and notes.kills.get(container.name) != killed_at:
             notes.kills[container.name] = killed_at
             was_resized = any(each.container == container.name and each.resource == "memory" for each in notes.asked)
             # The request that a container has after a resize is not the one that it was killed with.
-            if not (was_resized and killed_at <= notes.changed_at[container.name]["memory"]):
+            is_of_old_size = was_resized and killed_at <= notes.changed_at[container.name]["memory"]
+            if not is_of_old_size and container.name not in notes.unproven:
                 usage.add_oom_kill(min(killed_at, now), container.accepted_requests.memory)
                 is_news = True
     return is_news
@@ -93,6 +97,7 @@ def _count_kills(tracked: Tracked, pod: Pod, notes: PodNotes, now: float) -> boo
 class UsageReader:
     def __init__(self, agents: Agents, catalog: Catalog) -> None:
         self.backlog = Backlog()
+        self.retries = Backlog()
         self._agents = agents
         self._catalog = catalog
         self._catching_up: set[str] = set()
@@ -109,12 +114,14 @@ class UsageReader:
                     (recent if source.read_until >= until - RECENT_SECONDS else behind)[node].append(tracked)
             await breathe()
         self._failed &= behind.keys()
+        failing = self._agents.failures()
         async with asyncio.TaskGroup() as tasks:
-            for node, asking in recent.items():
-                tasks.create_task(self._fetch(node, asking, RECENT_SECONDS, until))
-                await breathe()
-            for node in behind.keys() - self._catching_up:
-                tasks.create_task(self._start_catching_up(node, behind[node], until))
+            for node in recent.keys() | behind.keys():
+                job = functools.partial(self._read_node, node, recent[node], behind[node], until)
+                if node in failing:  # It would probably keep every pass waiting for its deadline.
+                    self.retries.put(node, job)
+                else:
+                    tasks.create_task(job())
                 await breathe()
         if self._catching_up:
             with contextlib.suppress(TimeoutError):
@@ -127,13 +134,17 @@ class UsageReader:
             for node, source in tracked.record.state.sources.items()
         )
 
-    async def _start_catching_up(self, node: str, asking: list[Tracked], until: int) -> None:
-        """With a short question first, so that an agent that hangs does not hold one of the few workers."""
-        if not await self._fetch(node, asking, RECENT_SECONDS, until):
-            return self._failed.add(node)
-        self._catching_up.add(node)
-        self._caught_up.clear()
-        return self.backlog.put(node, functools.partial(self._catch_up, node, asking, until))
+    async def _read_node(self, node: str, recent: list[Tracked], behind: list[Tracked], until: int) -> None:
+        await self._fetch(node, recent, RECENT_SECONDS, until)
+        if not behind or node in self._catching_up:
+            return
+        # A short question first, so that an agent that hangs does not hold one of the few workers.
+        if not await self._fetch(node, behind, RECENT_SECONDS, until):
+            self._failed.add(node)
+        elif node not in self._catching_up:
+            self._catching_up.add(node)
+            self._caught_up.clear()
+            self.backlog.put(node, functools.partial(self._catch_up, node, behind, until))
 
     async def _catch_up(self, node: str, asking: list[Tracked], until: int) -> None:
         containers = sum(len(pod.containers) for pod in self._catalog.pods.by_node[node])

@@ -3,19 +3,17 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 from collector.durations import format_duration
 from collector.policy.pods import Container
-from collector.policy.resources import RESOURCES, Amounts, Resource, Stated, describe
+from collector.policy.resize import QosClass, qos_class
+from collector.policy.resources import Amounts, Resource, Stated, describe
 from collector.policy.rightsizing.estimator import MIB, UNITS
 from collector.policy.rightsizing.manager import Target
 from collector.policy.rightsizing.spec import ContainerPolicy
 from collector.policy.rightsizing.summary import DAY, UsageSummary
 
 TOLERANCE = Amounts(100, 100 * MIB)
-
-QosClass = Literal["Guaranteed", "Burstable", "BestEffort"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,13 +70,6 @@ class Resize:
     @property
     def changes(self) -> tuple[Decision, ...]:
         return tuple(decision for decision in self.decisions if decision.is_change)
-
-
-def qos_class(containers: Sequence[Container]) -> QosClass:
-    pairs = [(_request(c, resource), c.limits[resource]) for c in containers for resource in RESOURCES]
-    if not any(request or limit for request, limit in pairs):
-        return "BestEffort"
-    return "Guaranteed" if all(limit and request == limit for request, limit in pairs) else "Burstable"
 
 
 def plan_resize(

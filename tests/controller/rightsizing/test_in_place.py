@@ -84,6 +84,30 @@ async def test_each_oom_kill_raises_memory_once_with_no_sample_and_no_wait(shop)
         await until(lambda: shop.size()[1] == 456)
 
 
+def run(number, state):
+    states = dict.fromkeys(("running", "waiting")) | {state: {}}
+    return {"status": {"containerStatuses": [{"name": "app", "containerID": f"cri://{number}", "state": states}]}}
+
+
+@pytest.mark.parametrize("mode", ["Auto", "InPlaceOrRecreate"])
+async def test_kills_of_a_container_that_was_down_for_its_resize_do_not_raise_it_without_end(shop, mode):
+    shop.deploy("abc", container("app", **SMALL), days=0)
+    shop.autoscale(autoscaler("web", mode))
+    shop.change("web-a", run(1, "waiting"))
+    async with shop.running():
+        shop.change("web-a", killed())
+        await until(lambda: shop.size()[1] == 356)
+        shop.change("web-a", killed(5))
+        await until(lambda: shop.events("ResizeStranded"))
+        await shop.passes()
+        assert (shop.size()[1], shop.subjects("eviction")) == (356, [] if mode == "Auto" else ["web-a"])
+
+        shop.change("web-a", run(2, "running"))
+        await until(lambda: shop.size()[3] == 357)
+        await shop.passes()
+        assert shop.size()[1::2] == (357, 357)
+
+
 async def test_kills_while_a_resize_is_deferred_do_not_raise_it_further(shop):
     shop.deploy("a", container("app", **SMALL), days=0)
     shop.autoscale(autoscaler())
