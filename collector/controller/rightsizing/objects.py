@@ -1,13 +1,16 @@
 """What is kept of autoscalers and of their targets."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+import msgspec
 
 from collector.kube.ref import Ref
 from collector.labels import Requirement
 from collector.policy.pods import Container, Json, Pod, Workload
 from collector.policy.resources import RESOURCES, Resource
+from collector.policy.rightsizing.manager import BUILT_IN
 from collector.policy.rightsizing.spec import API_PATH, Evpa, InvalidSpec
 
 API_VERSION, KIND = API_PATH.removeprefix("apis/"), "EffectiveVerticalPodAutoscaler"
@@ -31,7 +34,8 @@ class TargetKey(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Autoscaler:
     ref: Ref
-    json: Json
+    generation: int
+    encoded: bytes  # A fifth of the size that it has when decoded.
     spec: Evpa | None
     error: str = ""  # Why there is no spec.
 
@@ -41,10 +45,17 @@ class Autoscaler:
         kept = {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata}
         kept |= {"spec": item.get("spec") or {}, "status": item.get("status") or {}}
         ref = Ref.of(API_VERSION, KIND, item)
+        known = ref, metadata.get("generation", 0), msgspec.json.encode(kept)
         try:
-            return cls(ref, kept, Evpa.from_api(kept))
+            spec = Evpa.from_api(kept)
         except InvalidSpec as error:
-            return cls(ref, kept, None, str(error))
+            return cls(*known, None, str(error))
+        is_read_by_estimator = any(each.type not in BUILT_IN for each in spec.estimators)
+        return cls(*known, spec if is_read_by_estimator else replace(spec, json={}))
+
+    @property
+    def json(self) -> Json:
+        return msgspec.json.decode(self.encoded, type=dict)
 
     @property
     def target(self) -> TargetKey | None:
@@ -63,10 +74,6 @@ class Autoscaler:
     def status(self) -> Json:
         status: Json = self.json["status"]
         return status
-
-    @property
-    def generation(self) -> int:
-        return int(self.json["metadata"].get("generation", 0))
 
     @property
     def seniority(self) -> tuple[str, str]:

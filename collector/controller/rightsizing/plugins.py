@@ -57,9 +57,9 @@ class GrpcPlugin:
     def ask(self, everything: Iterable[Tracked]) -> None:
         answers, users = {}, {}
         for tracked in everything:
-            for question, config, container in self._questions(tracked):
+            for question, evpa, config, container in self._questions(tracked):
                 answers[question] = self._answers.get(question)
-                users[tracked.uid] = evpa = tracked.autoscaler.json
+                users[tracked.uid] = evpa
                 if question not in self._waiting:
                     self._waiting.add(question)
                     self._backlog.put(question, functools.partial(self._ask, question, evpa, config, container))
@@ -73,7 +73,7 @@ class GrpcPlugin:
 
     def has_answered(self, tracked: Tracked) -> bool:
         """Or failed to. Until then an estimator of lower priority would win, only to be overruled a pass later."""
-        return all(self._answers.get(question) is not None for question, _, _ in self._questions(tracked))
+        return all(self._answers.get(question) is not None for question, *_ in self._questions(tracked))
 
     def get_resource_estimation(
         self, evpa: Json, config: Mapping[str, str], container: str, requests: Stated, limits: Stated
@@ -91,13 +91,14 @@ class GrpcPlugin:
 
         self._backlog.put(evpa["metadata"]["uid"], delete)
 
-    def _questions(self, tracked: Tracked) -> Iterator[tuple[_Question, Mapping[str, str], Container]]:
-        spec = tracked.autoscaler.spec
-        for config in (each.config for each in (spec.estimators if spec else ()) if each.type == self._type):
+    def _questions(self, tracked: Tracked) -> Iterator[tuple[_Question, Json, Mapping[str, str], Container]]:
+        if (spec := tracked.autoscaler.spec) is None:
+            return
+        for config in (each.config for each in spec.estimators if each.type == self._type):
             for container in tracked.template.containers:
                 if container.name in tracked.record.usage:
                     about = container.name, container.requests, container.limits
-                    yield _question(tracked.autoscaler.json, config, *about), config, container
+                    yield _question(spec.json, config, *about), spec.json, config, container
 
     async def _ask(self, question: _Question, evpa: Json, config: Mapping[str, str], container: Container) -> None:
         if question in self._answers:

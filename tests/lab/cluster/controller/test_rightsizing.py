@@ -134,7 +134,11 @@ def test_an_infeasible_resize_is_taken_back(shop):
     answer = {"containerRecommendations": [{"containerName": "app", "target": {"cpu": "500"}}]}
     patch = json.dumps({"status": {"currentEstimators": [{"type": "Theirs", "recommendation": answer}]}})
     shop.kubectl("patch", "evpa/vast", "--subresource=status", "--type=merge", f"--patch={patch}")
-    soon(lambda: shop.kubectl("get", "events", "--field-selector=reason=ResizeInfeasible", "-oname"))
+    soon(
+        lambda: shop.kubectl(
+            "get", "events", f"--field-selector=reason=ResizeInfeasible,involvedObject.uid={before.uid}", "-oname"
+        )
+    )
     (after,) = soon(lambda: [each for each in pods(shop, "vast") if not each.resize_state])
     assert (after.containers[0].requests.cpu, after.containers[0].limits.cpu) == (10, 20)
     assert shop.get(f"pod/{before.name}")["metadata"]["generation"] == 3
