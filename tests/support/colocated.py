@@ -34,16 +34,16 @@ class ColocatedNode:
         self._loop = loop
         self.pods = {}
         kubepods = sandbox.child("kubepods")
-        self._classes = {name: kubepods.child(name) for name in ("burstable", "besteffort")}
-        weigh(self._classes["burstable"], millicores)
-        weigh(self._classes["besteffort"], 0)
+        self.classes = {name: kubepods.child(name) for name in ("burstable", "besteffort")}
+        weigh(self.classes["burstable"], millicores)
+        weigh(self.classes["besteffort"], 0)
         status = {"allocatable": {"cpu": f"{millicores}m", "memory": str(memory)}}
         self._put("nodes", {"metadata": {"name": "node-1", "uid": "uid-node"}, "status": status})
 
     def add_pod(self, name, *containers, qos="besteffort", prepare=lambda *cgroups: None, **fields):
         """Gives a cgroup for each container. The API lists the pod once `prepare` has had them."""
         pod = objects.pod_json(name, *containers, **fields)
-        self.pods[name] = top = self._classes[qos].child(f"poduid-{name}")
+        self.pods[name] = top = self.classes[qos].child(f"poduid-{name}")
         cgroups = []
         for status in pod["status"]["containerStatuses"]:
             cgroups.append(top.child(runtime_id(name, status["name"])))

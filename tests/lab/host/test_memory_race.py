@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import cgroups
 from tests.support.agent import eventually
-from tests.support.colocated import colocated_node
+from tests.support.colocated import colocated_node, weigh
 from tests.support.objects import MI, container
 
 pytestmark = pytest.mark.race
@@ -39,6 +39,7 @@ def take(cgroup, mebibytes, per_second=10**6):
 def test_a_surge_meets_the_oom_killer_unless_the_agent_evicts(mode, tmp_path):
     with cgroups.sandbox() as top, colocated_node(top, tmp_path, 2000, CEILING * MI) as node:
         top.limit_memory(CEILING * MI)
+        weigh(node.classes["besteffort"], 2000)  # At its real weight, exiting can take seconds on a busy machine.
         (web,) = node.add_pod("web", container(requests={"memory": "1Mi"}), qos="burstable")
         (job,) = node.add_pod("job", container(lent_memory=f"{BORROWED + 16}Mi"))
         borrower = take(job, BORROWED)
