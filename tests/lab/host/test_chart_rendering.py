@@ -115,6 +115,16 @@ def test_two_releases_share_no_object(other):
     assert not names("cgpulse", "cgpulse") & names(*other)
 
 
+@pytest.mark.parametrize("release", ["v1.2", "cgpulse.prod", "a" * 43 + "." + "b" * 9])
+def test_any_release_name_gives_valid_names_of_services(release):
+    rendered = render(release, amplification={"mode": "active"})
+    agents, controller = sorted(each["metadata"]["name"] for each in rendered if each["kind"] == "Service")
+    for name in agents, controller:
+        assert re.fullmatch("[a-z]([a-z0-9-]{0,61}[a-z0-9])?", name)
+    (webhook,) = only("MutatingWebhookConfiguration", rendered)["webhooks"]
+    assert webhook["clientConfig"]["service"]["name"] in (agents, controller)
+
+
 def test_a_release_selects_only_its_own_pods():
     selector = only("DaemonSet", render("web"))["spec"]["selector"]["matchLabels"]
     assert selector.items() <= pod_of(render("web"))["metadata"]["labels"].items()

@@ -1,5 +1,6 @@
+{{/* A release's name may have dots, and a Service's may not. */}}
 {{- define "cgpulse.name" -}}
-{{- ternary .Release.Name (print "cgpulse-" .Release.Name) (hasPrefix "cgpulse" .Release.Name) -}}
+{{- ternary .Release.Name (print "cgpulse-" .Release.Name) (hasPrefix "cgpulse" .Release.Name) | replace "." "-" -}}
 {{- end }}
 
 {{/* Releases of one name in two namespaces must not share a cluster-wide object. */}}

@@ -79,5 +79,5 @@ spec:
 
 {{/* A Job's name is also a label's value. */}}
 {{- define "cgpulse.hookName" -}}
-{{ include "cgpulse.name" . | trunc 55 | trimSuffix "." }}-cleanup
+{{ include "cgpulse.name" . | trunc 55 }}-cleanup
 {{- end }}
