@@ -12,6 +12,7 @@ import msgspec
 from collector.errors import UserError
 from collector.labels import Requirement, read_label_selector, selects
 from collector.policy.notice import Notice
+from collector.policy.resources import RESOURCES
 
 AMPLIFICATION_KEY = "resource-amplification-config"
 NORMALIZATION_KEY = "cpu-normalization-config"
@@ -30,6 +31,11 @@ class _Strategy(msgspec.Struct, frozen=True, rename="camel"):
 
 class Amplification(_Strategy, frozen=True):
     resource_amplification_ratio: dict[str, Fraction] | None = None
+
+    def __post_init__(self) -> None:
+        for name in self.resource_amplification_ratio or ():
+            if name not in RESOURCES and "/" not in name:  # An extended resource's ratio is for whoever serves it.
+                raise ValueError(f"{name[:63]!r} cannot be amplified, only cpu and memory, in lower case")
 
 
 class ModelRatios(msgspec.Struct, frozen=True, rename="camel"):

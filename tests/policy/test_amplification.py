@@ -162,6 +162,20 @@ def test_bad_json_keeps_the_last_good_settings_and_without_any_leaves_nodes_alon
     assert not plan_node(fresh, node(annotations={RATIO_ANNOTATION: A1})).changes
 
 
+@pytest.mark.parametrize("name", ["CPU", "mem", "cpu ", ""])
+@pytest.mark.parametrize("is_in_an_entry", [False, True])
+def test_a_misspelt_resource_is_named_and_the_last_good_settings_stay(name, is_in_an_entry):
+    made, wrong = plugin(), only(**{name: 2})
+    settings = {"nodeConfigs": [wrong | {"nodeSelector": {}}]} if is_in_an_entry else wrong
+    (warning,) = made.setup({AMPLIFICATION_KEY: json.dumps(settings)})
+    assert f"{name!r} cannot be amplified, only cpu and memory" in warning.message
+    assert ratio_of(made) == A1
+
+
+def test_the_ratio_of_an_extended_resource_is_passed_on():
+    assert ratio_of(plugin(only(**{"example.com/gpu": 2}))) == '{"example.com/gpu":2.00}'
+
+
 @pytest.mark.parametrize("data", [None, {}, {AMPLIFICATION_KEY: "\n"}])
 def test_without_the_config_map_or_its_key_the_ratio_goes(data):
     made = plugin()
