@@ -1,5 +1,6 @@
 """`cgpulse recommend` on 1,000 series of 14 days of made-up usage: python -m bench.recommend [csv] [prometheus]"""
 
+import itertools
 import json
 import os
 import subprocess
@@ -33,18 +34,23 @@ def measure(what, *arguments, at_most=None):
     report(what, seconds, "s", at_most=at_most, note=note)
 
 
-def from_csv(folder, step):
+def from_csv(folder, step, *, by_time=False):
     """Twenty shapes take turns, as lines that begin where the name goes."""
-    shapes = []
+    names, shapes = [f"shop/web{number}-7d9f8c6b54-x2k7p/app" for number in range(SERIES)], []
     for seed in range(20):
         times, cores = made_up_usage(seed, DAYS, step)
         rows = zip(times.tolist(), cores.tolist(), strict=True)
         shapes.append(["", *(f",{moment},{used:.6f},{int(used * 2**28)}\n" for moment, used in rows)])
     with (path := Path(folder, "usage.csv")).open("w") as file:
         file.write(",".join(COLUMNS) + "\n")
-        file.writelines(f"shop/web{number}-7d9f8c6b54-x2k7p/app".join(shapes[number % 20]) for number in range(SERIES))
+        if by_time:
+            moments = itertools.islice(zip(*shapes, strict=True), 1, None)
+            file.writelines("".join(map(str.__add__, names, itertools.cycle(tails))) for tails in moments)
+        else:
+            file.writelines(map(str.join, names, itertools.cycle(shapes)))
     rows = SERIES * (len(shapes[0]) - 1)
-    measure(f"From CSV, a row every {step // 60} min ({rows / 1e6:.0f} million)", f"--from-csv={path}", at_most=10)
+    what = f"From CSV{' by time' * by_time}, a row every {step // 60} min ({rows / 1e6:.0f} million)"
+    measure(what, f"--from-csv={path}", at_most=10)
 
 
 def from_prometheus(folder):
@@ -73,5 +79,6 @@ if __name__ == "__main__":
         if "csv" in parts:
             from_csv(scratch, 300)
             from_csv(scratch, 60)
+            from_csv(scratch, 60, by_time=True)
         if "prometheus" in parts:
             from_prometheus(scratch)

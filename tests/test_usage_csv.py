@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from collector.cli import usage_csv
+from collector.cli import series_rows, usage_csv
 from collector.cli.usage_csv import read_usage
 from collector.errors import UserError
 from collector.policy.forecast import forecast_peak
@@ -72,6 +72,12 @@ def test_rows_are_sorted_and_of_repeats_the_highest_counts(save):
     ]
 
 
+def test_many_series_that_take_turns_keep_their_own_rows(save, monkeypatch):
+    monkeypatch.setattr(series_rows, "_BATCH_ROWS", 1000)
+    text = "".join(f"{' ' * (time % 2)}s{n},{time},{n},{time}000\n" for time in range(1, 40) for n in range(300))
+    assert rows(save(HEADER + text)) == [(f"s{n}", time, n, time * 1000) for n in range(300) for time in range(1, 40)]
+
+
 def test_a_single_point_in_a_whole_number_marks_thousands(save):
     assert rows(save("series;timestamp;cpu_cores;memory_bytes\nweb;1;1.500;512.000\n")) == [("web", 1, 1.5, 512_000)]
 
@@ -133,6 +139,7 @@ def test_a_file_that_cannot_be_read_is_refused(save, tmp_path):
 @pytest.mark.parametrize("block_length", [1, 50, 1000])
 def test_plain_blocks_and_others_join_up_wherever_they_are_cut(save, monkeypatch, block_length):
     monkeypatch.setattr(usage_csv, "_BLOCK_LENGTH", block_length)
+    monkeypatch.setattr(series_rows, "_BATCH_ROWS", 70)
     plain = "".join(f"s{n % 3},{n},{n},{n}000\r\n" for n in range(200))
     text = f'{HEADER}{plain}\n"a\n\nb",1,2,3\n{plain}'
     assert rows(save(text)) == [(f"s{s}", n, n, 1000 * n) for s in range(3) for n in range(s, 200, 3)] + [

@@ -1,6 +1,5 @@
 """Reads usage history from CSV as `cgpulse history` writes it, or as a spreadsheet saved it again."""
 
-import array
 import csv
 import functools
 import gzip
@@ -10,7 +9,6 @@ import math
 import re
 import sys
 import zlib
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -21,9 +19,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from collector.cli.decorators import Decorator
+from collector.cli.series_rows import Names, SeriesRows
 from collector.errors import UserError
 
 Array = NDArray[np.float64]
+Chunk = tuple[NDArray[Any], ...]  # The series' numbers, the times, and each column of figures.
 
 MAX_ROWS = 50_000_000
 MAX_SERIES = 100_000
@@ -95,30 +95,21 @@ class _Reader:
         self._texts: dict[str, dict[str, str]] = {key: {} for key in texts if key in self._places}
         types = {"timestamp": "i8"} | dict.fromkeys(self._figures, "f8")
         self._plain_row = np.dtype([(f"f{place}", types.get(key, "O")) for place, key in enumerate(keys)])
-        self._ids: dict[str, int] = defaultdict(itertools.count().__next__)
+        self._names = Names()
         self._seconds = functools.lru_cache(maxsize=2**16)(_seconds)  # Series mostly share their times.
 
     def read(self) -> list[Usage]:
-        # Unlike a list of chunks, these grow in place, so a large file is not held twice.
-        columns = [array.array(code) for code in "id" + "d" * len(self._figures)]
+        rows, names = SeriesRows(1 + len(self._figures)), self._names.numbers
         while block := self._file.read(_BLOCK_LENGTH) + next(self._lines, ""):
             plain = self._convert_plain(block)
             for chunk in [plain] if plain else self._convert_carefully(block):
-                for column, values in zip(columns, chunk, strict=True):
-                    column.frombytes(values.tobytes())
-            if len(columns[0]) > MAX_ROWS or len(self._ids) > MAX_SERIES:
+                rows.add(chunk)
+            if rows.count > MAX_ROWS or len(names) > MAX_SERIES:
                 limits = f"{MAX_ROWS:,} rows or {MAX_SERIES:,} series"
                 raise UserError(f"{self._name} has more than {limits}. Split it by series.")
-        if not self._ids:
+        if not names:
             raise UserError(f"{self._name} has no rows below its header. Export a time for which there is history.")
-        arrays = [np.frombuffer(column, column.typecode) for column in columns]
-        del columns, column
-        _put_in_order(arrays)
-        edges = np.searchsorted(arrays[0], np.arange(len(self._ids) + 1, dtype=np.int32))
-        return [
-            self._usage(name, *(column[start:end] for column in arrays[1:]))
-            for name, (start, end) in zip(self._ids, itertools.pairwise(edges), strict=True)
-        ]
+        return [self._usage(name, *columns) for name, columns in zip(names, rows.tables(), strict=True)]
 
     def _lines_of(self, file: TextIO) -> Iterator[str]:
         while line := file.readline(MAX_LINE_LENGTH + 2):
@@ -135,28 +126,28 @@ class _Reader:
         texts = {key: cells[name].strip() for key, cells in self._texts.items() if name in cells}
         return Usage(name, times, cpu, memory, figures, texts)
 
-    def _convert_plain(self, block: str) -> tuple[Array, ...] | None:
+    def _convert_plain(self, block: str) -> Chunk | None:
         """None unless each line is a whole row with no quote, a time in whole seconds and numbers in range."""
-        if '"' in block or self._texts or block.isspace():
+        if '"' in block or self._texts or block.isspace() or _may_have_long_line(block):
             return None
         lines = block.removesuffix("\n").split("\n")
         try:
             rows = np.loadtxt(lines, self._plain_row, comments=None, delimiter=self._delimiter, ndmin=1)
         except ValueError:
             return None
-        names, *numbers = (rows[f"f{self._places[key]}"] for key in ("series", "timestamp", *self._figures))
+        names, *fields = (rows[f"f{self._places[key]}"] for key in ("series", "timestamp", *self._figures))
+        numbers = [field.astype(np.float64) for field in fields]
         limits = _MAX_SECONDS, *map(_max_value, self._figures)
-        firsts = np.flatnonzero(np.concatenate([[True], names[1:] != names[:-1]]))
-        runs = list(map(str.strip, names[firsts]))
-        if not all(runs) or max(map(len, lines)) >= MAX_LINE_LENGTH or not all(map(_is_within, numbers, limits)):
+        if not all(map(_is_within, numbers, limits)) or any(map(_may_be_grouped, self._figures, numbers[1:])):
             return None
-        if any(map(_may_be_grouped, self._figures, numbers[1:])):
+        try:
+            ids = self._names.of(names.tolist())
+        except KeyError:
             return None
         self._lines_read += len(lines)
-        ids = np.repeat(self._identify(runs), np.diff(firsts, append=len(rows)))
-        return ids, *(column.astype(np.float64) for column in numbers)
+        return ids, *numbers
 
-    def _convert_carefully(self, block: str) -> Iterator[tuple[Array, ...]]:
+    def _convert_carefully(self, block: str) -> Iterator[Chunk]:
         """Reads on past the block if that ends within a quoted cell."""
         lines = list(self._lines_of(io.StringIO(block, newline="")))
         source = itertools.chain(lines, self._lines)
@@ -170,9 +161,6 @@ class _Reader:
                 raise UserError(f"{self._name}, line {line}: {error}. Look for an unclosed quote above it.") from None
             yield self._convert_chunk()
         self._lines_read += reader.line_num
-
-    def _identify(self, names: Sequence[str]) -> NDArray[Any]:
-        return np.fromiter(map(self._ids.__getitem__, names), np.int32, len(names))
 
     def _find_header(self) -> tuple[int, str, list[str]]:
         nearest: list[str] = []
@@ -189,7 +177,7 @@ class _Reader:
         problem = f"has no column named {missing}" if nearest else "has no header"
         raise UserError(f"{self._name} {problem}. Begin it with the line {','.join(COLUMNS)}.")
 
-    def _convert_chunk(self) -> tuple[Array, ...]:
+    def _convert_chunk(self) -> Chunk:
         if set(map(len, self._chunk)) == {len(self._header)}:
             try:
                 return self._convert(self._chunk)
@@ -207,7 +195,7 @@ class _Reader:
             raise self._error(row, f"the header has {len(self._header)} cells and this row {len(row)}. {cure}.")
         return True
 
-    def _convert(self, rows: list[list[str]]) -> tuple[Array, ...]:
+    def _convert(self, rows: list[list[str]]) -> Chunk:
         cells = list(zip(*rows, strict=False)) or [()] * len(self._header)
         names, stamps = list(map(str.strip, cells[self._places["series"]])), cells[self._places["timestamp"]]
         if not all(names):
@@ -225,7 +213,7 @@ class _Reader:
         for column, last_cells in self._texts.items():
             texts = cells[self._places[column]]
             last_cells.update(itertools.compress(zip(names, texts, strict=True), texts))
-        return self._identify(names), times, *values
+        return self._names.of(names), times, *values
 
     def _cell_by_cell(
         self, rows: list[list[str]], column: str, texts: Sequence[str], convert: Callable[[str], float]
@@ -265,6 +253,12 @@ def _column_key(title: str, known: Sequence[str] = COLUMNS) -> str:
     """The same for "CPU (cores)" and "cpuCores" as for "cpu_cores"."""
     letters = re.sub(r"[\W_]", "", title.lower())
     return next((column for column in known if column.replace("_", "") == letters), "")
+
+
+def _may_have_long_line(block: str) -> bool:
+    """Such a line covers a whole stretch of half its length."""
+    half = MAX_LINE_LENGTH // 2
+    return any(block.find("\n", end - half, end) < 0 for end in range(half, len(block) + 1, half))
 
 
 def _quickly(convert: Callable[[str], float], texts: Sequence[str], limit: float) -> Array | None:
@@ -341,22 +335,3 @@ def _unix_seconds(text: str) -> float:
 
 def _not_a_time(why: str = "") -> _BadCell:
     return _BadCell(f"{why or 'which is no time'}. Write Unix seconds, or a time like 2026-01-31T14:05:00Z.")
-
-
-def _put_in_order(columns: list[Array]) -> None:
-    """By the first column, of ids, and the second, of times. One column is copied at a time, and only if need be."""
-
-    def is_later() -> NDArray[np.bool_]:
-        ids, times = columns[:2]
-        return np.concatenate([[True], (ids[1:] > ids[:-1]) | ((ids[1:] == ids[:-1]) & (times[1:] > times[:-1]))])
-
-    if is_later().all():
-        return
-    order = np.lexsort((columns[1], columns[0]))
-    for place in range(len(columns)):
-        columns[place] = columns[place][order]
-    del order
-    if not (is_first := is_later()).all():
-        firsts = np.flatnonzero(is_first)
-        for place in range(len(columns)):
-            columns[place] = np.fmax.reduceat(columns[place], firsts)
