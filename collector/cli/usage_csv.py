@@ -52,6 +52,11 @@ class Usage:
     figures: Mapping[str, Array] = field(default_factory=dict)  # The other columns that were asked for and found.
     texts: Mapping[str, str] = field(default_factory=dict)  # Likewise: each one's last cell that is not empty.
 
+    def until(self, time: float) -> "Usage":
+        rows = slice(self.times.searchsorted(time, "right"))
+        figures = {name: values[rows] for name, values in self.figures.items()}
+        return Usage(self.name, self.times[rows], self.cpu_cores[rows], self.memory_bytes[rows], figures, self.texts)
+
 
 class _BadCell(ValueError):
     """Its message completes a sentence that names the cell."""

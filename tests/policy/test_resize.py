@@ -43,6 +43,15 @@ def test_an_oom_kill_skips_the_tolerance_and_the_window():
     assert resized(Stated(memory=256 * MI), policy=never_up, **goal)[0] == Stated(memory=256 * MI)
 
 
+def test_an_oom_kill_alone_lowers_no_request():
+    def after_a_kill(usage):
+        usage.add_oom_kill(NOW - 3600, 256 * MI)
+        return resized(Stated(memory=2 * GI), targets=recommend(usage).targets)[0].memory
+
+    assert after_a_kill(UsageSummary()) == 2 * GI
+    assert after_a_kill(summary(memory=100 * MI)) == 356 * MI
+
+
 def test_an_oom_kill_is_urgent_even_when_another_estimator_asks_for_more():
     usage = summary(memory=400 * MI)
     usage.add_oom_kill(NOW - 3 * DAY, 300 * MI, 100 * MI)

@@ -97,6 +97,20 @@ def test_too_little_history_gets_no_figure(shop):
     assert pick(new, "cpu_cores", "memory_bytes", "saving_cpu_cores") == (None, None, None)
 
 
+@pytest.mark.parametrize(
+    ("run", "estimator", "note"),
+    [
+        (Run("vm", until=0.5), "Calibrated", "not enough data: Calibrated needs 24 hours of usage"),
+        (Run("vm", until=1.5), "Percentile", "not enough data for memory: Percentile needs a history of"),
+        (Run("vm"), "Proportional", "Proportional needs a known request above the floor"),
+        (Run("vm", memory=""), "Calibrated", "the history has no memory usage"),
+        (Run("vm", "", ""), "Calibrated", "the history has no cpu or memory usage"),
+    ],
+)
+def test_the_table_says_why_a_figure_is_missing(tmp_path, run, estimator, note):
+    assert note in recommend(write_csv(tmp_path / "u.csv", run), f"--estimator={estimator}").stdout
+
+
 def test_an_oom_kill_raises_memory(tmp_path):
     killed = Run(
         "shop/web-x/app",

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 import shutil
 import sys
 import time
@@ -26,6 +25,7 @@ from collector.config import BadValue, Syntax, duration_between
 from collector.errors import UserError
 from collector.kube.kubectl import Kubectl
 from collector.policy.quantity import parse_decimal
+from collector.policy.rightsizing.summary import MINUTE
 
 _FOR_PROMETHEUS = ("step", "matchers", "bearer_file", "headers", "ca_file")
 _FOR_AGENTS = (
@@ -91,8 +91,7 @@ def command(cluster: ClusterOptions, direct: Endpoint, path: str | None, url: st
     """
     _check_usage(cluster, path, url, given)
     scope = Scope(given["namespaces"], given["workloads"], given["containers"])
-    end = min(given["end"] or math.inf, time.time())
-    window = Window(end - given["last"], end)
+    window = Window.of(given["last"], given["end"], round(given["step"]) if url else MINUTE, time.time())
     adviser = Adviser(given["estimator"], given["config"])
     pools, notices = Pools(scope, adviser.samplings), list[str]()
     kubectl = None if given["no_cluster"] else Kubectl(cluster.kubeconfig, cluster.context)
@@ -101,7 +100,7 @@ def command(cluster: ClusterOptions, direct: Endpoint, path: str | None, url: st
     unwind_on_signals()
     try:
         if path is not None:
-            from_csv.read(path, inventory, pools.add)
+            from_csv.read(path, inventory, pools.add, notices.append)
         elif url is not None:
             _read_prometheus(url, given, scope, window, inventory, pools.add, notices.append)
         else:
@@ -115,6 +114,8 @@ def command(cluster: ClusterOptions, direct: Endpoint, path: str | None, url: st
         ]
         if any(each.template for each in advice):
             notices.append(f"Replicas, limits and missing requests are from the context {inventory.context}.")
+        if inventory.may_miss_sharing and given["output"] == "patches":
+            notices.append("Leave out any members of a sharing group. Finding them takes the right to list webhooks.")
         _show(advice, given, notices.append)
     finally:
         for notice in dict.fromkeys(notices):

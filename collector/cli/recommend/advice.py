@@ -38,12 +38,18 @@ class Sizing:
     is_unset: bool  # The cluster says that there is no request, as opposed to nobody knowing.
     limit: int | None
     recommended: int | None
+    new_limit: int | None  # What the limit must become with it, unless it stays.
     estimate: int | None  # Before the floor.
+    note: str | None  # What other than the floor keeps the request from the estimate.
     estimator: str | None
     reason: str | None
     peak: float | None
     daily_peaks: Array  # Oldest first, up to the end of the history.
     held: str | None  # Why the request should stay as it is.
+
+    @property
+    def is_floored(self) -> bool:
+        return self.recommended != self.estimate and not self.note
 
     @property
     def change(self) -> int | None:
@@ -63,6 +69,7 @@ class Advice:
     sizings: Mapping[Resource, Sizing]
     replicas: float | None  # For jobs, how many run on average.
     pods_seen: int | None
+    lack: str | None  # Why a resource may have no answer.
     history_seconds: float
     confidence: Confidence
     oom_kills: int | None

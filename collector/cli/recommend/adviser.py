@@ -5,21 +5,23 @@ from collections.abc import Sequence
 from typing import Any
 
 from collector.cli.recommend.advice import Advice, Confidence, Sizing, Throttling
-from collector.cli.recommend.inventory import Template
+from collector.cli.recommend.fitting import Fit, fit
 from collector.cli.recommend.pools import Pool
+from collector.cli.recommend.templates import Template
 from collector.cli.recommend.tracks import KILLS, Spec, Subject
 from collector.config import suggest
 from collector.errors import UserError
 from collector.policy.resources import RESOURCES, Resource, Stated
 from collector.policy.rightsizing import estimator
+from collector.policy.rightsizing.estimators.oom import REMEMBERED
 from collector.policy.rightsizing.manager import BUILT_IN, EstimatorManager, Target
+from collector.policy.rightsizing.resize import LimitGuards
 from collector.policy.rightsizing.spec import ContainerPolicy, EstimatorSpec, Evpa, TargetRef
 from collector.policy.rightsizing.summary import DAY, HOUR, Hourly, UsageSummary, whole
 
 ESTIMATORS = sorted(BUILT_IN.keys() - {"OOM"})  # That one always runs beside the chosen one.
 CHART_DAYS = 14
 
-_JOBS = ("CronJob", "Job")
 _POLICIES = {False: ContainerPolicy(), True: ContainerPolicy(min_allowed=Stated(0, 0))}  # By whether a series is bare.
 _PEAKS = {"cpu": Hourly.CPU_MEAN, "memory": Hourly.MEMORY}
 
@@ -41,7 +43,7 @@ class _Config(dict[str, str]):
 class Adviser:
     def __init__(self, name: str, config: Sequence[str]) -> None:
         """Refuses bad config now, before any history is fetched."""
-        given = _Config(config)
+        given, self._lack = _Config(config), f"{name} needs {BUILT_IN[name].needs}"
         self._specs = EstimatorSpec(name, config=given), EstimatorSpec("OOM", config=given)
         self._manager = EstimatorManager()
         for workload in {"NAME", *(key.removeprefix("workload.") for key in given if key.startswith("workload."))}:
@@ -58,7 +60,7 @@ class Adviser:
             spec = Spec(spec.requests.otherwise(container.requests), container.limits, container.role)
         targets = self._targets(subject, pool.usage, now, spec)
         sizings = {
-            resource: _sizing(resource, targets.get(resource), pool.usage, spec, template, subject.container)
+            resource: _sizing(resource, targets.get(resource), pool, spec, template, subject.container, now)
             for resource in RESOURCES
         }
         has_ended = now - pool.end > max(8 * DAY if subject.kind == "CronJob" else HOUR, 3 * pool.step)
@@ -68,6 +70,7 @@ class Adviser:
             sizings=sizings,
             replicas=0 if is_gone else _replicas(subject, pool, template, now),
             pods_seen=pool.pods_seen,
+            lack=None if len(targets) == len(RESOURCES) else self._lack,
             history_seconds=pool.usage.covered_seconds(),
             confidence=_confidence(list(targets.values()), pool.usage),
             oom_kills=round(pool.counts[KILLS]) if KILLS in pool.counts else None,
@@ -88,28 +91,40 @@ class Adviser:
         assert answer
         for warning in answer.warnings:
             raise UserError(warning.message)
-        return dict(answer.targets)
+        # A kill from before the request was raised, or before use grew, says nothing of what is needed now.
+        passed = max(spec.requests.memory or 0, usage.memory_peak or 0)
+        return {name: each for name, each in answer.targets.items() if not each.only_raises or each.amount >= passed}
 
 
 def _sizing(
     resource: Resource,
     target: Target | None,
-    usage: UsageSummary,
+    pool: Pool,
     spec: Spec,
     template: Template | None,
     container: str,
+    now: float,
 ) -> Sizing:
+    usage, fitted = pool.usage, None
+    if target:
+        fitted = fit(container, resource, target.amount, spec, template, LimitGuards.of(usage))
+        # The spike that kills a container is seldom sampled, so the usage alone would ask for too little.
+        is_unsized = resource == "memory" and now - pool.unsized_kill <= REMEMBERED
+        if is_unsized and not fitted.held and fitted.request < (spec.requests.memory or 0):
+            fitted = Fit(target.amount, held="it was OOM-killed, and what it requested then is unknown")
     return Sizing(
         current=spec.requests[resource],
         is_unset=bool(template and template.container(container)) and spec.requests[resource] is None,
         limit=spec.limits[resource],
-        recommended=target.amount if target else None,
+        recommended=fitted.request if fitted else None,
+        new_limit=fitted.limit if fitted and fitted.limit != spec.limits[resource] else None,
+        note=fitted.note if fitted else None,
         estimate=target.uncapped if target else None,
         estimator=target.estimator if target else None,
-        reason=target.reason if target else None,
+        reason="; ".join(filter(None, (target.reason, fitted.note))) if target and fitted else None,
         peak=usage.highest(_PEAKS[resource]),
         daily_peaks=usage.daily(_PEAKS[resource])[CHART_DAYS - 1 :: -1].astype(float),
-        held=template.reason_to_keep(container, resource) if template else None,
+        held=fitted.held if fitted else None,
     )
 
 
@@ -118,7 +133,7 @@ def _replicas(subject: Subject, pool: Pool, template: Template | None, now: floa
         return template.replicas
     if pool.pods_seen is None:
         return None
-    return pool.pods_on_average(now) if subject.kind in _JOBS else pool.pods_at_the_end()
+    return pool.pods_on_average(now) if subject.is_job else pool.pods_at_the_end()
 
 
 def _confidence(targets: Sequence[Target], usage: UsageSummary) -> Confidence:

@@ -15,10 +15,10 @@ from collector.cli.recommend.tracks import CPU, EVIDENCE, MEMORY, Scope, Sink, S
 from collector.client import Client, ClientError, History, Selector
 from collector.errors import UserError
 from collector.kube.kubectl import Kubectl
+from collector.policy.rightsizing.summary import MINUTE
 
 PARALLEL_NODES = 8
 SILENCE_SECONDS = 60.0
-_MINUTE = 60
 
 
 class Nodes(NamedTuple):
@@ -109,7 +109,7 @@ class Agents:
         else:
             subject = Subject(namespace, *self._inventory.owner_by_name(namespace, pod), container)
         times, spec = history.times.astype(np.float64), Spec.from_last_row(history.columns)
-        return Track(subject, pod or None, times, _MINUTE, history.columns, spec, bool(pod) and not history.workload)
+        return Track(subject, pod or None, times, MINUTE, history.columns, spec, bool(pod) and not history.workload)
 
 
 def _next_in_time(histories: Iterator[History], client: Client) -> History | None:

@@ -8,11 +8,24 @@ from typing import TypeVar
 
 import numpy as np
 
-from collector.cli.recommend.inventory import Inventory, Key
+from collector.cli.recommend.inventory import Inventory
 from collector.cli.recommend.pod_names import CRON_JOB_POD, possible_owners
 from collector.cli.recommend.prometheus_api import Labels, PrometheusApi, Series, TooMuch
 from collector.cli.recommend.promql import any_of, matcher, select
-from collector.cli.recommend.tracks import CPU, KILLS, MEMORY, Scope, Sink, Spec, Subject, Track, Window, stated
+from collector.cli.recommend.templates import Key
+from collector.cli.recommend.tracks import (
+    CPU,
+    KILLS,
+    MEMORY,
+    MEMORY_REQUEST,
+    Scope,
+    Sink,
+    Spec,
+    Subject,
+    Track,
+    Window,
+    stated,
+)
 from collector.config import format_duration
 from collector.errors import UserError
 from collector.policy.pods import Role, Workload
@@ -119,9 +132,11 @@ class Prometheus:
             f" or {select('container_oom_events_total', *self._containers)}"
             f" - {select('container_oom_events_total', *self._containers)} {before} > 0"
         )
-        return {
-            name: f"max by ({_NAMES}) ({query})" for name, query in {CPU: cpu, MEMORY: memory, KILLS: kills}.items()
-        }
+        # As it was at the kill. The present one may be the cure, which would then be raised again by each run.
+        request = select("kube_pod_container_resource_requests", 'resource="memory"', *self._matchers)
+        request = f"{request} >= 0 and on ({_NAMES}) ({kills})"
+        queries = {CPU: cpu, MEMORY: memory, KILLS: kills, MEMORY_REQUEST: request}
+        return {name: f"max by ({_NAMES}) ({query})" for name, query in queries.items()}
 
     async def _read_owners(self) -> None:
         selector = select("", *any_of("__name__", list(_OWNED)), 'owner_is_controller!="false"', *self._matchers)
@@ -197,8 +212,6 @@ class Prometheus:
         owner, is_guessed = self._owner(namespace, pod)
         columns = {name: values[is_measured] for name, values in columns.items()}
         spec = self._specs.get(key, Spec())
-        if KILLS in columns and spec.requests.memory:
-            columns["memory_request_bytes"] = np.full(len(times), float(spec.requests.memory))
         return Track(Subject(namespace, *owner, container), pod, times, self._step, columns, spec, is_guessed)
 
     def _owner(self, namespace: str, pod: str) -> tuple[Workload, bool]:

@@ -3,48 +3,16 @@
 import asyncio
 import functools
 import shutil
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
-
-import msgspec
+from collections.abc import Callable, Mapping, Sequence
 
 from collector.cli.recommend.pod_names import possible_owners
+from collector.cli.recommend.templates import API_VERSIONS, Key, Template, read_groups, read_templates
 from collector.cli.recommend.tracks import Subject
 from collector.errors import UserError, first_user_error
-from collector.kube.kubectl import Kubectl, checked_name
-from collector.policy.pods import Container, Json, Pod, Workload
-from collector.policy.resources import PROFILES, Resource, Stated
-
-if TYPE_CHECKING:
-    from collector.kube.admin import AdminApi
-
-API_VERSIONS = {"Deployment": "apps/v1", "StatefulSet": "apps/v1", "DaemonSet": "apps/v1", "CronJob": "batch/v1"}
+from collector.kube.kubectl import Kubectl
+from collector.policy.pods import Workload
 
 _LONGEST_PREFIX = 58  # Of a generated name.
-
-Key = tuple[str, str, str]  # Namespace, kind and name.
-
-
-@dataclass(frozen=True, slots=True)
-class Template:
-    pod: Pod  # As it would be admitted: with the API server's defaults and those of its namespace's LimitRange.
-    replicas: int | None
-    is_borrower: bool
-    autoscalers: tuple[Json, ...]
-
-    def container(self, name: str) -> Container | None:
-        return next((each for each in self.pod.containers if each.name == name), None)
-
-    def reason_to_keep(self, container: str, resource: Resource) -> str | None:
-        if self.is_borrower:
-            return "it runs on lent capacity"
-        for metric in (metric for each in self.autoscalers for metric in each["spec"].get("metrics") or ()):
-            source = metric.get("resource") or metric.get("containerResource") or {}
-            is_this = source.get("name") == resource and source.get("container", container) == container
-            if is_this and source["target"]["type"] == "Utilization":
-                return "an autoscaler scales on the share of it that is used"
-        return None
 
 
 class Inventory:
@@ -59,6 +27,7 @@ class Inventory:
         self._is_required = is_required
         self._templates: Mapping[Key, Template] | None = None
         self.context: str | None = None  # Set once it has answered.
+        self.may_miss_sharing = False
         self.owner_by_name = functools.cache(self._owner_by_name)
 
     def load(self) -> Mapping[Key, Template]:
@@ -77,7 +46,7 @@ class Inventory:
         try:
             kubectl.check_reachable()
             with first_user_error():
-                templates = asyncio.run(_read(kubectl, self._namespaces))
+                templates = asyncio.run(self._read(kubectl))
         except UserError as error:
             if self._is_required:
                 raise UserError(f"{error} To do without the cluster, give --no-cluster.") from None
@@ -97,50 +66,12 @@ class Inventory:
             guesses = fitting + guesses if len(fitting) == 1 else guesses
         return next((guess for guess in guesses if (namespace, *guess) in known), guesses[0])
 
+    async def _read(self, kubectl: Kubectl) -> Mapping[Key, Template]:
+        from collector.kube.admin import Forbidden, as_user
 
-async def _read(kubectl: Kubectl, namespaces: Sequence[str]) -> dict[Key, Template]:
-    from collector.kube.admin import as_user
-
-    places = [f"namespaces/{checked_name(name, 'namespace')}/" for name in namespaces] or [""]
-
-    async def objects(api: "AdminApi", group: str, plural: str) -> AsyncIterator[tuple[str, Json]]:
-        for place in places:
-            async for text in api.items(f"{group}/{place}{plural}"):
-                item = msgspec.json.decode(text)
-                yield item["metadata"]["namespace"], item
-
-    async with as_user(kubectl) as api:
-        defaults = {
-            namespace: rule
-            async for namespace, item in objects(api, "api/v1", "limitranges")
-            for rule in item["spec"].get("limits") or ()
-            if rule["type"] == "Container"
-        }
-        autoscalers: dict[Key, tuple[Json, ...]] = {}
-        async for namespace, item in objects(api, "apis/autoscaling/v2", "horizontalpodautoscalers"):
-            key = namespace, item["spec"]["scaleTargetRef"]["kind"], item["spec"]["scaleTargetRef"]["name"]
-            autoscalers[key] = (*autoscalers.get(key, ()), item)
-        templates = {}
-        for kind, version in API_VERSIONS.items():
-            async for namespace, item in objects(api, f"apis/{version}", f"{kind.lower()}s"):
-                key = namespace, kind, item["metadata"]["name"]
-                templates[key] = _template(item, defaults.get(namespace, {}), autoscalers.get(key, ()))
-    return templates
-
-
-def _template(workload: Json, defaults: Json, autoscalers: tuple[Json, ...]) -> Template:
-    spec = workload["spec"]
-    template = (spec["jobTemplate"]["spec"] if "jobTemplate" in spec else spec)["template"]
-    views = [Pod.from_api(template, profile) for profile in PROFILES.values()]
-    requests, limits = (Stated.from_api(defaults.get(field)) for field in ("defaultRequest", "default"))
-    containers = tuple(
-        replace(
-            each,
-            requests=each.requests.otherwise(each.limits).otherwise(requests),
-            limits=each.limits.otherwise(limits),
-        )
-        for each in views[0].containers
-    )
-    replicas = spec.get("replicas", (workload.get("status") or {}).get("desiredNumberScheduled"))
-    is_borrower = any(view.is_borrower for view in views)
-    return Template(replace(views[0], containers=containers), replicas, is_borrower, autoscalers)
+        async with as_user(kubectl) as api:
+            try:
+                groups = await read_groups(api)
+            except Forbidden:  # The view role lacks this right.
+                groups, self.may_miss_sharing = [], True
+            return await read_templates(api, self._namespaces, groups)

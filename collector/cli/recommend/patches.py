@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 import yaml
 
 from collector.cli.recommend.advice import Advice
-from collector.cli.recommend.inventory import API_VERSIONS, Key
+from collector.cli.recommend.templates import API_VERSIONS, Key
 from collector.cli.text import for_terminal
 from collector.policy.pods import Container, Pod, Workload
-from collector.policy.resize import Change, changed, format_amount, qos_class, resize_patch
+from collector.policy.resize import Change, format_amount, resize_patch
+from collector.policy.resources import Resource
 
 _NAMED = 5
+_SLIGHT = 0.05  # Estimates drift by this much from day to day, and a patch replaces every pod.
 _STARTED_IN_ORDER = ("sidecar", "init")
 
 
@@ -36,8 +38,11 @@ def as_patches(advice: Sequence[Advice], notify: Callable[[str], None]) -> str:
         elif any(_changes(each)):
             workloads[each.subject[:3]].append(each)
         for resource, sizing in each.sizings.items():
-            if sizing.held and sizing.recommended:
+            if sizing.held:
                 left_out[sizing.held].append(f"the {resource} of {each.subject.series}")
+    for key in [key for key, containers in workloads.items() if all(map(_is_slight, containers))]:
+        left_out[f"no request would move by over {_SLIGHT:.0%}"].append("/".join(key))
+        del workloads[key]
     for obstacle, names in left_out.items():
         more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
         notify(f"No patch for {', '.join(names[:_NAMED])}{more}: {obstacle}.")
@@ -72,13 +77,19 @@ def _in_template(advice: Advice) -> Container | None:
 
 
 def _changes(advice: Advice) -> Iterator[Change]:
-    """A limit is never lowered, and is raised only as far as the request."""
-    container = _in_template(advice)
     for resource, sizing in advice.sizings.items():
-        request, present = sizing.recommended, container.requests[resource] if container else sizing.current
-        if request is not None and not sizing.held and request != present:
-            limit = request if sizing.limit and sizing.limit < request else None
-            yield Change(advice.subject.container, resource, request, limit)
+        if not sizing.held and sizing.recommended not in (None, _present(advice, resource)):
+            yield Change(advice.subject.container, resource, sizing.recommended, sizing.new_limit)
+
+
+def _present(advice: Advice, resource: Resource) -> int | None:
+    container = _in_template(advice)
+    return container.requests[resource] if container else advice.sizings[resource].current
+
+
+def _is_slight(advice: Advice) -> bool:
+    steps = ((_present(advice, change.resource) or 0, change) for change in _changes(advice))
+    return all(not change.limit and abs((change.request or 0) - was) <= _SLIGHT * was for was, change in steps)
 
 
 def _document(key: Key, containers: Sequence[Advice]) -> str:
@@ -102,14 +113,12 @@ def _comments(containers: Sequence[Advice], changes: Sequence[Change]) -> Iterat
         for change in _changes(each):
             was, limit = (
                 "-" if amount is None else format_amount(change.resource, amount)
-                for amount in (each.sizings[change.resource].current, each.sizings[change.resource].limit)
+                for amount in (_present(each, change.resource), each.sizings[change.resource].limit)
             )
             now = format_amount(change.resource, change.request or 0)
-            raised = f", and its limit {limit} -> {now}" if change.limit else ""
-            yield f"{change.container}: {change.resource} {was} -> {now}{raised} ({each.confidence} confidence)"
-    if not (pod := containers[0].template):
+            moved = f", and its limit {limit} -> {format_amount(change.resource, change.limit)}" if change.limit else ""
+            yield f"{change.container}: {change.resource} {was} -> {now}{moved} ({each.confidence} confidence)"
+    if not containers[0].template:
         yield "Not checked against the cluster, which will refuse it if the kind, a sidecar or a limit is otherwise."
         if len(containers) > 1:
             yield "List the containers in the workload's own order, or applying this changes that order."
-    elif qos_class(pod.containers) == "Guaranteed" != qos_class(changed(each, changes) for each in pod.containers):
-        yield "Its pods will be Burstable. To keep them Guaranteed, set each limit to its request."

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from collector.cli.recommend.tracks import CPU, KILLS, MEMORY, UNKNOWN, Scope, Spec, Subject, Track
+from collector.cli.recommend.tracks import CPU, KILLS, MEMORY, MEMORY_REQUEST, UNKNOWN, Scope, Spec, Subject, Track
 from collector.policy.rightsizing.sampled import Sampling
 from collector.policy.rightsizing.summary import UsageSummary
 
@@ -27,6 +27,7 @@ class Pool:
     def __init__(self, samplings: Collection[Sampling]) -> None:
         self.usage = UsageSummary(samplings)
         self.counts: dict[str, float] = {}  # Only of what the source has figures for.
+        self.unsized_kill = -math.inf  # The time of the last OOM kill at which the request is unknown.
         self.is_guessed = True
         self.step = 0.0
         self._lives: dict[str | None, _Life] = {}
@@ -38,6 +39,9 @@ class Pool:
         for name in _COUNTED:
             if name in others and not np.isnan(others[name]).all():
                 self.counts[name] = self.counts.get(name, 0) + float(np.nansum(others[name]))
+        if KILLS in others:
+            is_unsized = (others[KILLS] > 0) & np.isnan(others.get(MEMORY_REQUEST, math.nan))
+            self.unsized_kill = float(track.times[is_unsized].max(initial=self.unsized_kill))
         self.is_guessed &= track.is_guessed
         self.step = max(self.step, track.step)
         life = self._lives.setdefault(track.pod, _Life())

@@ -29,6 +29,7 @@ def of_container(advice: Advice, prices: Prices | None) -> Record:
         "replicas": _rounded(advice.replicas, 4),
         **_amounts("current_", {name: sizings[name].current for name in RESOURCES}),
         **_amounts("limit_", {name: sizings[name].limit for name in RESOURCES}),
+        **_amounts("new_limit_", {name: sizings[name].new_limit for name in RESOURCES}),
         **_amounts("saving_", {name: advice.saving(name) for name in RESOURCES}),
         "saving_per_month": prices and _rounded(advice.money(prices), 2),
         **_amounts("estimate_", {name: sizings[name].estimate for name in RESOURCES}),

@@ -210,24 +210,31 @@ def _current(resource: Resource, sizing: Sizing) -> Row:
 def _recommended(resource: Resource, sizing: Sizing) -> Cell:
     if sizing.recommended is None:
         return Cell("-", _FAINT)
-    floored = "*" if sizing.recommended != sizing.estimate else ""
-    # Exact, since it is there to be copied.
-    text = f"{sizing.recommended}m" if resource == "cpu" else f"{math.ceil(sizing.recommended / 2**20)}Mi"
-    return Cell(floored + text, _FAINT if sizing.held else None, is_bold=not sizing.held)
+    floored = "*" if sizing.is_floored else ""
+    return Cell(floored + _exact(resource, sizing.recommended), _FAINT if sizing.held else None, not sizing.held)
+
+
+def _exact(resource: Resource, amount: int) -> str:
+    """For a figure that is there to be copied."""
+    return f"{amount}m" if resource == "cpu" else f"{math.ceil(amount / 2**20)}Mi"
 
 
 def _notes(advice: Advice) -> Iterator[str]:
-    if lacking := [
-        name for name, sizing in advice.sizings.items() if sizing.recommended is None and sizing.peak is not None
-    ]:
-        yield f"not enough data{'' if len(lacking) > 1 else f' for {lacking[0]}'}"
+    lacking = [name for name, sizing in advice.sizings.items() if sizing.recommended is None]
+    if short := [name for name in lacking if advice.sizings[name].peak is not None]:
+        yield f"not enough data{'' if len(short) > 1 else f' for {short[0]}'}: {advice.lack}"
+    if absent := [name for name in lacking if name not in short]:
+        yield f"the history has no {' or '.join(absent)} usage"
     if advice.oom_kills:
         yield f"{counted(advice.oom_kills, 'OOM kill')}"
     for resource, sizing in advice.sizings.items():
         if sizing.held:
             yield f"keep its {resource} request: {for_terminal(sizing.held)}"
-        elif sizing.limit and (sizing.recommended or 0) > sizing.limit:
-            yield f"its {resource} limit of {_amount(resource, sizing.limit)} must rise with the request"
+        if sizing.note:
+            yield sizing.note
+        if sizing.limit and sizing.new_limit:
+            verb, was = "rise" if sizing.new_limit > sizing.limit else "fall", _amount(resource, sizing.limit)
+            yield f"its {resource} limit of {was} must {verb} with the request, to {_exact(resource, sizing.new_limit)}"
     if advice.throttling and (limit := advice.sizings["cpu"].limit):
         share, needed = advice.throttling
         if share and share >= _NOTABLE_THROTTLING and needed > limit:
@@ -241,7 +248,7 @@ def _legend(groups: Mapping[str, Sequence[Advice]]) -> Iterator[str]:
     yield "SURE is the confidence, with the length of the history below it."
     if any(each.saving(name) is not None for each in advice for name in RESOURCES):
         yield "SAVING is of all replicas. Below zero, more is needed."
-    if any(sizing.recommended != sizing.estimate for each in advice for sizing in each.sizings.values()):
+    if any(sizing.is_floored for each in advice for sizing in each.sizings.values()):
         yield "* Raised to the floor: 100m and 256Mi, or the present request if that is less."
     if any(each.is_guessed for each in advice):
         yield "? The workload is guessed from its pods' names."

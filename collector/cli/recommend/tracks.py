@@ -11,7 +11,8 @@ from collector.policy.resources import UNSTATED, Stated
 
 # Columns have the names that they have in the agents' history.
 CPU, MEMORY, KILLS = "cpu_mean_cores", "memory_peak_bytes", "oom_kills"
-REQUESTS = ("cpu_request_cores", "memory_request_bytes")
+MEMORY_REQUEST = "memory_request_bytes"
+REQUESTS = ("cpu_request_cores", MEMORY_REQUEST)
 LIMITS = ("cpu_limit_cores", "memory_limit_bytes")
 EVIDENCE = (
     "cpu_peak_cores",
@@ -22,6 +23,8 @@ EVIDENCE = (
     *REQUESTS,
     *LIMITS,
 )
+
+_SETTLING = 5  # Seconds after its end, by which a row is there.
 
 
 class Subject(NamedTuple):
@@ -41,6 +44,10 @@ class Subject(NamedTuple):
         return not self.kind
 
     @property
+    def is_job(self) -> bool:
+        return self.kind in ("CronJob", "Job")
+
+    @property
     def series(self) -> str:
         """As `cgpulse history --by workload` names it."""
         return self.name if self.is_bare else "/".join(self)
@@ -57,7 +64,7 @@ class Spec:
     @classmethod
     def from_last_row(cls, columns: Mapping[str, Array]) -> "Spec":
         def last(names: tuple[str, str]) -> Stated:
-            return stated(*(columns[name][-1] if name in columns else math.nan for name in names))
+            return stated(*(float(columns[name][-1]) if name in columns else math.nan for name in names))
 
         return cls(last(REQUESTS), last(LIMITS))
 
@@ -66,7 +73,7 @@ UNKNOWN = Spec()
 
 
 def stated(cores: float, size: float) -> Stated:
-    return Stated(round(cores * 1000) if math.isfinite(cores) else None, round(size) if math.isfinite(size) else None)
+    return Stated(*(round(amount) if math.isfinite(amount) else None for amount in (cores * 1000, size)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +104,12 @@ class Window(NamedTuple):
 
     start: float
     end: float
+
+    @classmethod
+    def of(cls, last: float, end: float | None, step: float, now: float) -> "Window":
+        """Has `last` seconds of whole steps, so that asking for the 24 hours that an estimate needs gives them."""
+        end = min(end or now, now)
+        return cls(min(end, now - _SETTLING) // step * step - last, end)
 
 
 Sink = Callable[[Track], None]

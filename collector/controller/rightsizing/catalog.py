@@ -7,14 +7,15 @@ from typing import Any
 
 from collector.controller.feature import Frame
 from collector.controller.mirrors import Index
-from collector.controller.rightsizing.objects import TARGET_GROUPS, Autoscaler, Horizontal, TargetKey, Template
+from collector.controller.rightsizing.objects import TARGET_GROUPS, Autoscaler, Template
 from collector.kube.mirror import Mirror
 from collector.policy.limit_ranges import LimitRanges
 from collector.policy.pods import Json, Pod, Workload
 from collector.policy.quotas import Quota
 from collector.policy.resources import PROFILES, Resource
 from collector.policy.rightsizing.allowance import Allowance
-from collector.policy.rightsizing.spec import API_PATH
+from collector.policy.rightsizing.horizontal import Horizontal
+from collector.policy.rightsizing.spec import API_PATH, TargetKey
 
 _Words = tuple[str, ...]
 

@@ -2,16 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import msgspec
 
 from collector.kube.ref import Ref
 from collector.labels import Requirement
 from collector.policy.pods import Container, Json, Pod, Workload
-from collector.policy.resources import RESOURCES, Resource
 from collector.policy.rightsizing.manager import BUILT_IN
-from collector.policy.rightsizing.spec import API_PATH, Evpa, InvalidSpec
+from collector.policy.rightsizing.spec import API_PATH, Evpa, InvalidSpec, TargetKey
 
 API_VERSION, KIND = API_PATH.removeprefix("apis/"), "EffectiveVerticalPodAutoscaler"
 TARGET_GROUPS = dict.fromkeys(("Deployment", "StatefulSet", "DaemonSet", "ReplicaSet"), "apps") | {
@@ -23,12 +21,6 @@ LEAST_READY_FOR_EVICTION = 2
 _KEPT_METADATA = ("name", "namespace", "uid", "labels", "generation", "resourceVersion", "creationTimestamp")
 _POLICY_FIELDS = {"containerName", "minAllowed", "maxAllowed", "controlledResources", "controlledValues"}
 _POLICY_FIELDS |= {"scaleUpPolicy", "scaleDownPolicy"}
-
-
-class TargetKey(NamedTuple):
-    namespace: str
-    kind: str
-    name: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,38 +110,6 @@ class Template:
             and all(labels.get(key) == value for key, value in self.labels)
             and all(each.matches(labels) for each in self.requirements)
         )
-
-
-@dataclass(frozen=True, slots=True)
-class Horizontal:
-    """A HorizontalPodAutoscaler, and the requests that it divides usage by."""
-
-    name: str
-    target: TargetKey
-    resources: frozenset[tuple[str, Resource]]  # Each with a container's name, or "*".
-
-    @classmethod
-    def from_api(cls, item: Json) -> "Horizontal":
-        spec, metadata = item["spec"], item["metadata"]
-        default: list[Json] = [{"resource": {"name": "cpu", "target": {"type": "Utilization"}}}]
-        sources = (each.get("resource") or each.get("containerResource") for each in spec.get("metrics") or default)
-        return cls(
-            metadata["name"],
-            TargetKey(metadata["namespace"], spec["scaleTargetRef"]["kind"], spec["scaleTargetRef"]["name"]),
-            frozenset(
-                (source.get("container", "*"), source["name"])
-                for source in sources
-                if source and source["name"] in RESOURCES and _is_by_utilization(source["target"])
-            ),
-        )
-
-    def scales_on(self, container: str, resource: Resource) -> bool:
-        return not self.resources.isdisjoint({(container, resource), ("*", resource)})
-
-
-def _is_by_utilization(target: Json) -> bool:
-    """Kubernetes goes by the field that is set, whatever the type says."""
-    return target.get("averageUtilization") is not None or target.get("type") == "Utilization"
 
 
 def _requirement(expression: Json) -> Requirement:

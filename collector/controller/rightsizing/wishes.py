@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from collector.controller.rightsizing.catalog import Catalog
-from collector.controller.rightsizing.objects import TargetKey
 from collector.policy.pods import Pod
 from collector.policy.resize import Change, changed
 from collector.policy.rightsizing.resize import Decision, Goal, plan_resize
+from collector.policy.rightsizing.spec import TargetKey
 
 
 class Wishes(NamedTuple):

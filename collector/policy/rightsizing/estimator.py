@@ -55,6 +55,7 @@ class Estimator(ABC):
     """One entry of `spec.resourceEstimators`."""
 
     type: ClassVar[str]
+    needs: ClassVar[str] = "more history"  # For when it has no answer.
     is_urgent: ClassVar[bool] = False  # Whether an increase that it asks for is made at once.
 
     def __init__(self, spec: EstimatorSpec) -> None:

@@ -34,6 +34,7 @@ class Target:
     reason: str
     confidence: float | None = None
     urgent_below: int = 0  # A request under this is raised at once.
+    only_raises: bool = False  # Only an urgent estimator answered, which can tell too little but not too much.
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,7 +125,8 @@ def merge(resource: Resource, answers: list[Answer]) -> Target | None:
         if estimator.is_urgent and estimator.spec.priority == spec.priority and resource in estimates
     )
     amount = int(estimate.amount)
-    return Target(amount, amount, spec.type, estimate.reason, estimate.confidence, max(urgent, default=0))
+    only_raises = all(estimator.is_urgent for estimator, estimates in answers if resource in estimates)
+    return Target(amount, amount, spec.type, estimate.reason, estimate.confidence, max(urgent, default=0), only_raises)
 
 
 def bound(resource: Resource, target: Target, policy: ContainerPolicy, template_request: int | None) -> Target:

@@ -99,6 +99,8 @@ def plan_resize(
 def _decide(container: Container, resource: Resource, goal: Goal, qos: QosClass, now: float) -> Decision:
     target, current, limit = goal.targets[resource], _request(container, resource), container.limits[resource]
     request, new_limit, note, unit = target.amount, limit, "", UNITS[resource]
+    if target.only_raises and request < current:
+        return _hold(container, resource, f"only {target.estimator} has an answer, which is no reason for less")
     if limit and request != current:
         if goal.policy.controlled_values == "RequestsOnly" and qos == "Guaranteed":
             return _hold(container, resource, "a Guaranteed pod's request cannot change without its limit")

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
@@ -33,6 +33,12 @@ class TargetRef(_Api, frozen=True):
     kind: _Name
     name: _Name
     api_version: str = "apps/v1"
+
+
+class TargetKey(NamedTuple):
+    namespace: str
+    kind: str
+    name: str
 
 
 class EstimatorSpec(_Api, frozen=True):

@@ -213,7 +213,7 @@ class _Rows:
 
 def _minute_bits(times: Array, step: float, first_minute: int) -> int:
     """Bit 0 is `first_minute`."""
-    length = max(round(step / MINUTE), 1)
+    length = max(math.ceil(step / MINUTE - 0.05), 1)  # Up, or there would be holes, but not for a clock's jitter.
     minutes = (times[times.searchsorted((first_minute - length) * MINUTE) :] / MINUTE).astype(np.intp)
     if not len(minutes):
         return 0

@@ -104,14 +104,14 @@ def test_kubectl_applies_the_patches_and_no_request_ends_above_its_limit(shop, r
     shop.apply({"apiVersion": "v1", "kind": "LimitRange", "metadata": {"name": "default"}, "spec": {"limits": [rule]}})
     done = recommend("-opatches")
     assert "web/injected: not in the workload's template" in done.stderr
-    assert "Its pods will be Burstable" in done.stdout
+    assert "the pod is Guaranteed, and the limit cannot go down" in done.stderr
     apply(done.stdout)
 
-    plain = {"requests": ADVISED, "limits": {"memory": "1182Mi"}}  # Or the namespace's default would be too low.
+    plain = {"requests": ADVISED, "limits": {"memory": "1229Mi"}}  # Or the namespace's default would be too low.
     sidecar = {"requests": ADVISED, "limits": {"cpu": "588m", "memory": "2Gi"}}
     web = [("init", {}), ("y", sidecar), ("b", sidecar), ("app", plain), ("1e3", plain)]
     assert list(resources(shop, "deployment/web").items()) == web
-    assert resources(shop, "statefulset/db") == {"app": {"requests": ADVISED, "limits": LARGE}}
+    assert resources(shop, "statefulset/db") == {"app": {"requests": LARGE, "limits": LARGE}}
     assert resources(shop, "daemonset/logs") == resources(shop, "cronjob/report") == {"app": plain}
     assert resources(shop, "deployment/scaled")["app"]["requests"] == {"cpu": "2", "memory": "1182Mi"}
     assert resources(shop, "deployment/batch") == {"app": {"limits": {"mixer.io/ext-cpu": "500"}}}

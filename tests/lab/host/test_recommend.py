@@ -73,10 +73,9 @@ def with_kube_state_metrics():
         yield from state("replicaset_owner", [(time, 1)], replicaset=name, owner_kind="Deployment", owner_name="ledger")
     app, proxy = ({"pod": "api-new", "container": name} for name in ("app", "proxy"))
     for instance in "ab":
-        for resource, value in (("cpu", 8), ("memory", 5000 * MIB)):
-            yield from state(
-                "pod_container_resource_requests", [(END - 30, value)], resource=resource, instance=instance, **app
-            )
+        memory = [(END - 1770, 5000 * MIB), (END - 30, 5500 * MIB)]  # Raised since the kill.
+        for resource, points in (("cpu", [(END - 30, 8)]), ("memory", memory)):
+            yield from state("pod_container_resource_requests", points, resource=resource, instance=instance, **app)
     yield from state("pod_init_container_info", [(END - 30, 1)], restart_policy="Always", **proxy)
     relabelled = {f"exported_{name}": value for name, value in (proxy | {"namespace": "bank"}).items()}
     relabelled |= {"namespace": "monitoring", "pod": "kube-state-metrics", "container": "main"}
@@ -108,7 +107,8 @@ def test_it_agrees_with_a_file_of_the_same_usage_whatever_else_the_kubelet_expos
     from_file = by_series(write_csv(tmp_path / "usage.csv", *RUNS))
     assert set(advice) == {"shop/Deployment/web/app", "shop/StatefulSet/db/db", "shop/StatefulSet/fresh/app"}
     assert [row["status"] for row in from_file.values()] == ["ok", "ok", "not enough data"]
-    from_file["shop/StatefulSet/db/db"]["limit_cpu_cores"] = 0.5
+    db = from_file["shop/StatefulSet/db/db"]
+    db |= {"limit_cpu_cores": 0.5, "new_limit_cpu_cores": db["cpu_cores"]}
     assert advice == from_file
     assert advice["shop/Deployment/web/app"]["replicas"] == 2
 
@@ -118,7 +118,7 @@ def test_kube_state_metrics_gives_owners_requests_sidecars_and_kills(source):
     rows = by_series(*arguments)
     app = rows["bank/Deployment/ledger/app"]
     assert (app["pods_seen"], app["replicas"], app["workload_is_guessed"]) == (2, 1, False)
-    assert (app["current_cpu_cores"], app["current_memory_bytes"]) == (8, 5000 * MIB)
+    assert (app["current_cpu_cores"], app["current_memory_bytes"]) == (8, 5500 * MIB)
     assert (app["oom_kills"], app["memory_bytes"]) == (1, 6000 * MIB)
     assert rows["bank/Deployment/ledger/proxy"]["current_cpu_cores"] is None
     patch = recommend(*arguments, "-cproxy", "-opatches").stdout
@@ -151,6 +151,11 @@ def test_a_server_that_refuses_even_one_step_says_what_to_do(blocks):
 def test_more_than_11000_steps_come_in_pieces_and_a_step_under_two_scrapes_is_refused(source):
     assert by_series(*source, PROD, "-wdb", "--step=2m", "--last=15d")["shop/StatefulSet/db/db"]["status"] == "ok"
     assert "twice the scrape interval" in recommend(*source, PROD, "-wdb", "--step=1m", "--last=15d", code=1).stderr
+
+
+def test_the_last_24_hours_are_enough_at_any_moment(source):
+    (row,) = by_series(source[0], PROD, "-wdb", "--last=24h", f"--end={END - 100}").values()
+    assert (row["status"], row["history_seconds"]) == ("ok", DAY)
 
 
 def test_clusters_are_not_mixed(source):

@@ -29,6 +29,7 @@ _STEPS = np.linspace(0, 1, 48)
 
 class Calibrated(Estimator):
     type = "Calibrated"
+    needs = "24 hours of usage"
 
     def get_resource_estimation(self, evpa: Evpa, subject: Subject) -> Estimates:
         return calibrated(subject.usage)

@@ -5,6 +5,8 @@ from collector.policy.rightsizing.estimator import MIB, Estimate, Estimates, Est
 from collector.policy.rightsizing.spec import Evpa
 from collector.policy.rightsizing.summary import DAY, Hourly
 
+REMEMBERED = 7 * DAY
+
 
 class Oom(Estimator):
     type = "OOM"
@@ -12,7 +14,7 @@ class Oom(Estimator):
 
     def get_resource_estimation(self, evpa: Evpa, subject: Subject) -> Estimates:
         ratio = self.number(f"workload.{evpa.target.name}", 0, 1, 100)
-        base = subject.usage.highest(Hourly.OOM_BASE, since=subject.now - 7 * DAY)
+        base = subject.usage.highest(Hourly.OOM_BASE, since=subject.now - REMEMBERED)
         if not base:
             return {}
         amount = base * ratio or max(base + 100 * MIB, base * 1.2)

@@ -14,6 +14,7 @@ _INIT_MODES = ("lazytraining", "history", "checkpoint")
 
 class Percentile(Estimator):
     type = "Percentile"
+    needs = "a history of 24 hours for CPU and 48 for memory, by default"
 
     def samplings(self) -> list[Sampling]:
         return [self._sampling(resource) for resource in RESOURCES]

@@ -7,6 +7,7 @@ from collector.policy.rightsizing.spec import Evpa
 
 class Proportional(Estimator):
     type = "Proportional"
+    needs = "a known request above the floor"
 
     def get_resource_estimation(self, evpa: Evpa, subject: Subject) -> Estimates:
         estimates = {}
