@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from collector.controller.rightsizing.objects import Autoscaler
 from collector.policy.pods import Json
 from collector.policy.resize import format_amount
-from collector.policy.resources import RESOURCES, Stated
+from collector.policy.resources import RESOURCES, Resource, Stated
+from collector.policy.rightsizing.estimators.oom import Oom
 from collector.policy.rightsizing.manager import Recommendation, Target
 from collector.policy.rightsizing.resize import Goal, LimitGuards
 
@@ -54,13 +55,29 @@ def published_goals(autoscaler: Autoscaler) -> dict[str, Goal]:
                 Stated.from_api(entry.get(key)) for key in ("target", "urgentBelow", "limitFloor")
             )
             targets = {
-                resource: Target(amount, amount, "the status", "recommended", urgent_below=urgent[resource] or 0)
+                resource: Target(
+                    amount,
+                    amount,
+                    "the status",
+                    "recommended",
+                    urgent_below=urgent[resource] or 0,
+                    only_raises=_answered_by(status, entry["containerName"], resource) == {Oom.type},
+                )
                 for resource in policy.controlled_resources
                 if (amount := target[resource])
             }
             guards = LimitGuards(floors.cpu, floors.memory, bool(entry.get("mayLowerMemoryLimit")))
             goals[entry["containerName"]] = Goal(targets, policy, guards)
     return goals
+
+
+def _answered_by(status: Json, container: str, resource: Resource) -> set[str]:
+    return {
+        estimator.get("type")
+        for estimator in status.get("currentEstimators") or ()
+        for entry in (estimator.get("recommendation") or {}).get("containerRecommendations") or ()
+        if entry.get("containerName") == container and resource in (entry.get("target") or ())
+    }
 
 
 def quantities(amounts: Stated) -> dict[str, str]:

@@ -29,6 +29,19 @@ async def test_initial_sizes_new_pods_on_any_replica_and_no_running_one(shop):
         await until(lambda: shop.admitted_size(NEW)[0] == 2000)
 
 
+@pytest.mark.parametrize(("days", "size"), [(0, 4096), (8, 2458)])
+async def test_an_oom_kill_alone_makes_no_new_pod_smaller(shop, days, size):
+    shop.deploy(days=days)
+    shop.autoscale(autoscaler("web", "Initial"))
+    ended = {"terminated": {"reason": "OOMKilled", "finishedAt": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())}}
+    shop.change("web-a", {"status": {"containerStatuses": [{"name": "app", "lastState": ended}]}})
+    cured = replica("web", "new", None, container("app", requests={"memory": "4Gi"}))
+    async with shop.running():
+        await until(lambda: shop.admitted_size(NEW)[1] == 2458)
+        await shop.passes()
+        await until(lambda: shop.admitted_size(cured)[1] == size)
+
+
 @pytest.mark.parametrize("kind", ["StatefulSet", "DaemonSet", "ReplicaSet", "Job", "CronJob"])
 async def test_each_kind_of_target_finds_its_pods(shop, kind):
     target = workload("web", container("app", **OVERSIZED), kind=kind)
