@@ -13,15 +13,21 @@ class BadValue(UserError, ValueError):
 
 
 @contextlib.contextmanager
-def first_user_error() -> Iterator[None]:
-    """Takes a UserError out of the groups that tasks have wrapped it in."""
+def first_error(kind: type[Exception]) -> Iterator[None]:
+    """Takes an error of this kind out of the groups that tasks have wrapped it in, unless they hold another kind."""
     try:
         yield
-    except* UserError as errors:
-        error: BaseException = errors
+    except BaseExceptionGroup as group:  # Not except*: Debian 12's Python 3.11.2 wraps what that raises in a new group.
+        if group.split(kind)[1]:
+            raise
+        error: BaseException = group
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         raise error from None
+
+
+def first_user_error() -> contextlib.AbstractContextManager[None]:
+    return first_error(UserError)
 
 
 class Unauthenticated(Exception):

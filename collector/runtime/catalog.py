@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
+from collector.errors import first_error
 from collector.runtime import cri_pb2 as pb
 from collector.runtime.cri import Cri, CriError, RefusedError
 
@@ -110,9 +111,7 @@ async def _for_each(items: Iterable[Item], learn: Callable[[Item], Awaitable[Non
         with contextlib.suppress(RefusedError):
             await learn(item)
 
-    try:
+    with first_error(CriError):
         async with asyncio.TaskGroup() as group:
             for item in items:
                 group.create_task(attempt(item))
-    except* CriError as errors:
-        raise errors.exceptions[0] from None
