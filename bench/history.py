@@ -24,9 +24,9 @@ from collector.history.archive import Archive
 from collector.history.minutes import Minutes
 from collector.history.roster import Roster
 from collector.kube.cluster import Cluster
+from collector.loops.problems import Problems
 from collector.policy.nodes import Node
 from collector.policy.pods import Pod
-from collector.problems import Problems
 from collector.sampling.layout import SECOND
 from collector.sampling.targets import Identity, Kind
 from collector.series.subjects import Subjects

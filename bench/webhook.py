@@ -20,10 +20,10 @@ from aiohttp import web
 
 from bench.measure import cpu_seconds, resident_mib
 from bench.report import heading, report
-from collector.breathing import breathe
 from collector.cli import main as cgpulse
 from collector.controller.feature import FEATURES
 from collector.controller.mirrors import synced
+from collector.loops.breathing import breathe
 from tests.support.access import trusting
 from tests.support.controller import run_controller
 from tests.support.fake_cluster import FakeCluster, review

@@ -11,13 +11,12 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, NamedTuple
 
 from collector.config import Address, Settings
-from collector.errors import first_user_error
 from collector.history.archive import Archive
 from collector.history.keeper import keep_history
 from collector.history.roster import Roster
 from collector.kube.cluster import Cluster
+from collector.loops.program import run_program
 from collector.managers.withdrawal import withdraw_leftovers
-from collector.problems import start_logging
 from collector.recorder.recorder import Recorder
 from collector.runtime.cadvisor import CadvisorSource
 from collector.runtime.exits import ask_exit
@@ -37,7 +36,6 @@ from collector.serve.resource import render_resources
 from collector.serve.rpc import RpcServer
 from collector.serve.service import SampleService
 from collector.serve.tls import load_tls
-from collector.worker import run_program
 
 log = logging.getLogger("cgpulse")
 
@@ -143,6 +141,4 @@ async def _serve(settings: Settings) -> None:
 
 
 def run(settings: Settings) -> None:
-    start_logging(settings.log_level)
-    with first_user_error():
-        run_program(_serve(settings))
+    run_program(_serve(settings), settings.log_level)

@@ -12,7 +12,7 @@ import pytest
 from collector.config import Settings
 from collector.kube import reflector
 from collector.kube.cluster import Cluster
-from collector.problems import Problems
+from collector.loops.problems import Problems
 from tests.support.agent import until
 from tests.support.fake_api import FakeApi, api_pod
 

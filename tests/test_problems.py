@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from collector import problems
 from collector.agent import running
 from collector.config import Address, Settings
+from collector.loops import problems
 from collector.recorder.recorder import Recorder
 from collector.runtime.filesystems import Filesystems
 from collector.runtime.network import Networks

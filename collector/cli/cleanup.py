@@ -7,7 +7,7 @@ import click
 from collector.cleanup.job import SWITCHES, Job, Scope, Switch
 from collector.cleanup.steps import clean, clean_as_hook
 from collector.cli.options import DURATION
-from collector.cli.reach import unwind_on_signals
+from collector.cli.signals import unwind_on_signals
 from collector.cli.text import for_terminal
 from collector.errors import first_user_error
 from collector.kube.admin import as_user

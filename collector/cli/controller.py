@@ -2,8 +2,8 @@
 
 import click
 
-from collector.cli.run import exit_on_signals
 from collector.cli.settings import with_controller_settings
+from collector.cli.signals import exit_on_signals
 from collector.config import ControllerSettings
 
 

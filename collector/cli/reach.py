@@ -2,14 +2,13 @@
 
 import contextlib
 import shutil
-import signal
-import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from collector.cli.signals import unwind_on_signals
 from collector.client import AsyncClient, Client, ClientError, Selector
 from collector.errors import UserError
 
@@ -45,13 +44,6 @@ class ClusterOptions:
     @property
     def any_given(self) -> bool:
         return any(value is not None for value in vars(self).values())
-
-
-def unwind_on_signals() -> None:
-    """By default these would end the process at once, and leave its children and temporary files behind."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
 
 
 def is_elsewhere(local: Endpoint, wanted: Selector, *, reads_events: bool = False) -> bool:

@@ -1,18 +1,10 @@
 """cgpulse run: the agent."""
 
-import os
-import signal
-
 import click
 
 from collector.cli.settings import with_settings
+from collector.cli.signals import exit_on_signals
 from collector.config import SETTINGS, Settings
-
-
-def exit_on_signals() -> None:
-    """Until a server is ready it has nothing to save or undo. As a container's PID 1 it would ignore the default."""
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: os._exit(0))
 
 
 @click.command("run")

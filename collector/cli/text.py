@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
-from collector.printable import for_terminal as for_terminal
+from collector.wording import for_terminal as for_terminal
 
 if TYPE_CHECKING:
     from collector.client import Target

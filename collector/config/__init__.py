@@ -14,8 +14,8 @@ from collector.config.syntax import (
     duration_between,
     suggest,
 )
-from collector.durations import format_duration, parse_duration
 from collector.errors import BadValue
+from collector.policy.durations import format_duration, parse_duration
 
 __all__ = [
     "ADDRESS",

@@ -68,7 +68,7 @@ class _Given(NamedTuple):
 
 
 def _from_file(path: Path) -> Iterator[_Given]:
-    from collector.yamlfile import read_mapping
+    from collector.config.yamlfile import read_mapping
 
     return _from_mapping(read_mapping(path), "", path)
 

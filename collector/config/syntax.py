@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from collector.durations import format_duration, parse_duration
 from collector.errors import BadValue
+from collector.policy.durations import format_duration, parse_duration
 
 _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 _ADDRESS = r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[A-Za-z0-9._-]*)):(?P<port>[0-9]{1,5})"

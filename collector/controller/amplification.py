@@ -15,12 +15,12 @@ from prometheus_client import Gauge
 from collector.actuator.actuator import Outcome
 from collector.actuator.api import PATIENCE_SECONDS
 from collector.actuator.cluster import Change
-from collector.breathing import breathe
 from collector.controller.backoff import Backoff
 from collector.controller.feature import Admission, Frame
 from collector.controller.mirrors import synced
 from collector.kube.api import API_ERRORS
 from collector.kube.ref import Ref
+from collector.loops.breathing import breathe
 from collector.policy.amplification import Plan, ResourceAmplification, lowered, overcommitted, plan_node
 from collector.policy.amplified_status import RATIO_ANNOTATION, amplify_status
 from collector.policy.nodes import Node

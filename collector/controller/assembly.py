@@ -14,8 +14,8 @@ from collector.controller.admission import Admissions
 from collector.controller.feature import FEATURES, Frame, Loop
 from collector.controller.mirrors import Mirrors
 from collector.errors import UserError
+from collector.loops.problems import Problems
 from collector.policy.resources import PROFILES
-from collector.problems import Problems
 
 
 class Assembly:

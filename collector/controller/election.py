@@ -17,9 +17,9 @@ from typing import Any
 
 from collector.actuator.api import ApiSender, refusal
 from collector.kube.ref import Ref
+from collector.loops.problems import Problems
 from collector.policy.eviction_api import Reply
 from collector.policy.pods import Json
-from collector.problems import Problems
 
 log = logging.getLogger(__name__)
 

@@ -24,7 +24,7 @@ A feature is a module with `set_up(frame)`, and a line in `FEATURES`. It is impo
         frame.on_admission("Pod", label_new_pod)
 
 Loops and webhooks share one event loop, so they need no locks, and a loop must not hold it for over a millisecond:
-call `collector.breathing.breathe` for each item, and give long numpy or file work to a `collector.worker.Worker`.
+call `breathe` for each item, and give long numpy or file work to a `Worker`. Both are in `collector.loops`.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
@@ -38,8 +38,8 @@ from collector.actuator.cluster import ClusterActuator
 from collector.config import ControllerSettings
 from collector.controller.mirrors import Mirrors
 from collector.kube.mirror import Mirror
+from collector.loops.problems import Problems
 from collector.policy.pods import Json
-from collector.problems import Problems
 
 # By the name of its section in the settings.
 FEATURES = {

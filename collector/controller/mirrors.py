@@ -8,10 +8,10 @@ import httpx2
 
 from collector.kube.mirror import Mirror
 from collector.kube.reflector import Json, Reflector
+from collector.loops.problems import Problems
 from collector.policy.nodes import Node
 from collector.policy.pods import Pod
 from collector.policy.resources import Profile
-from collector.problems import Problems
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Mirror[Any])

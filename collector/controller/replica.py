@@ -16,14 +16,13 @@ from collector.controller.feature import FEATURES
 from collector.controller.health import Health
 from collector.controller.registrar import Registrar
 from collector.controller.webhook_server import webhook_app
-from collector.errors import first_user_error
 from collector.kube.api import connect_plainly
-from collector.problems import Problems, start_logging
+from collector.loops.problems import Problems
+from collector.loops.program import run_program
 from collector.serve.access import Guard
 from collector.serve.connections import MAX_WEBHOOK_CONNECTIONS
 from collector.serve.http import HttpServer, listening
 from collector.serve.tls import load_tls, reloading
-from collector.worker import run_program
 
 log = logging.getLogger("cgpulse")
 
@@ -84,6 +83,4 @@ async def _serve(settings: ControllerSettings, features: Mapping[str, str]) -> N
 
 
 def run(settings: ControllerSettings, features: Mapping[str, str] = FEATURES) -> None:
-    start_logging(settings.log_level)
-    with first_user_error():
-        run_program(_serve(settings, features))
+    run_program(_serve(settings, features), settings.log_level)

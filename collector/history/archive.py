@@ -14,9 +14,9 @@ from typing import NamedTuple, TypeVar
 from collector.history.backlog import Backlog
 from collector.history.rows import HOUR, Damaged, Minute, Subject
 from collector.history.store import FORMAT_VERSION, Entry, NewerFormat, Reading, Store, Wanted
-from collector.problems import Problems
+from collector.loops.problems import Problems
+from collector.loops.worker import Worker
 from collector.sampling.native import Floats
-from collector.worker import Worker
 
 T = TypeVar("T")
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from collector.config import Settings
 from collector.kube.mirror import Mirror
+from collector.loops.problems import Problems
 from collector.policy.nodes import Node
 from collector.policy.pods import Pod
 from collector.policy.resources import DEFAULT_PROFILE, Profile
-from collector.problems import Problems
 
 if TYPE_CHECKING:
     import httpx2

@@ -14,9 +14,9 @@ from typing import Any, Generic, TypeVar
 import httpx2
 import msgspec
 
-from collector.breathing import breathe
 from collector.kube.api import API_ERRORS
 from collector.kube.mirror import Mirror
+from collector.loops.breathing import breathe
 
 log = logging.getLogger(__name__)
 

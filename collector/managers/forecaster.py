@@ -10,11 +10,11 @@ import numpy as np
 from collector.history.archive import Archive, Unavailable
 from collector.history.rows import INDEX, MINUTE
 from collector.history.store import Wanted
+from collector.loops.worker import Worker
 from collector.managers.view import View
 from collector.policy.forecast import DAY, MAX_HISTORY, MAX_HORIZON, forecast_peak
 from collector.policy.resources import RESOURCES, Resource, Stated
 from collector.sampling.native import Floats
-from collector.worker import Worker
 
 _COLUMNS = [INDEX["cpu_mean_cores"], INDEX["memory_peak_bytes"]]  # Shorter bursts of CPU are the throttle's job.
 _PER_UNIT = np.array([[1000], [1]])

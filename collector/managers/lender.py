@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from collector.actuator.actuator import Actuator, Decision
 from collector.config import Colocation
+from collector.loops.pacing import Pacer
 from collector.managers.advertisement import Advertisement
 from collector.managers.forecaster import Forecaster
 from collector.managers.memory import Memory
@@ -20,7 +21,6 @@ from collector.policy.notice import Notice
 from collector.policy.pods import Pod
 from collector.policy.resources import NOTHING, UNSTATED, Amounts, Stated, in_base_units
 from collector.runtime.cri import Cri
-from collector.runtime.pacing import Pacer
 
 START_SECONDS = 1.0  # The first samples are mostly of the agent's own start.
 PASS_SECONDS = 5.0

@@ -20,6 +20,7 @@ from collector.actuator.limit_files import LimitFiles, ManagedLimit, NotManaged
 from collector.actuator.limit_writers import writer_for
 from collector.config import Mode, Settings
 from collector.kube.cluster import uid_on_node
+from collector.loops.worker import Worker
 from collector.managers.checkpoint import Checkpoint
 from collector.managers.limit_keeper import LimitKeeper, Tools, wait_for_event
 from collector.managers.throttler import Throttler
@@ -31,7 +32,6 @@ from collector.policy.resources import NOTHING, RESOURCES, Resource
 from collector.runtime.cri import Cri
 from collector.sampling.layout import SECOND
 from collector.sampling.targets import Target
-from collector.worker import Worker
 
 PASS_SECONDS = 30.0  # Only a safety net: inotify tells of each write to a limit.
 BLIND_PASS_SECONDS = 0.5  # For lent limits only.

@@ -9,11 +9,11 @@ from collector.actuator.api import ApiWriter
 from collector.actuator.markers import Marker, markers_in
 from collector.config import Settings
 from collector.kube.cluster import Cluster
+from collector.loops.problems import Problems
 from collector.managers.advertisement import Advertisement
 from collector.policy.ledger import Ledger
 from collector.policy.lending import withdrawal_patch
 from collector.policy.resources import PROFILES, RESOURCES, describe
-from collector.problems import Problems
 from collector.sampling.session import Session
 from collector.series.events import EventLog
 

@@ -7,7 +7,7 @@ import select
 from collections.abc import Iterable
 from pathlib import Path
 
-from collector.problems import Problems
+from collector.loops.problems import Problems
 from collector.runtime.statfs import Statfs
 from collector.sampling.metrics import Table
 from collector.sampling.mounts import Mount, read_mounts

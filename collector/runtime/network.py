@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from collector.runtime.pacing import Pacer
+from collector.loops.pacing import Pacer
 from collector.runtime.pods import Pod
 from collector.runtime.tracker import Tracker
 from collector.sampling.targets import Kind, Target, Targets

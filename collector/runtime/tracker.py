@@ -6,10 +6,10 @@ import re
 import time
 from collections.abc import Callable
 
-from collector.problems import Problems
+from collector.loops.pacing import Pacer
+from collector.loops.problems import Problems
 from collector.runtime.catalog import Catalog, Container
 from collector.runtime.cri import Cri, CriError
-from collector.runtime.pacing import Pacer
 from collector.runtime.paths import Place, Role, locate
 from collector.runtime.pods import Pod
 from collector.sampling.native import SamplerFull

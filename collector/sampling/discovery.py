@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 from inotify_simple import INotify, flags
 
-from collector.problems import Problems
+from collector.loops.problems import Problems
 from collector.sampling.metrics import BY_NAME
 from collector.sampling.native import SamplerFull
 from collector.sampling.targets import MAX_TARGETS, Target, Targets, as_text

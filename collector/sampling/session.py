@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from collector.errors import UserError
-from collector.problems import Problems
+from collector.loops.problems import Problems
 from collector.sampling.discovery import Discovery
 from collector.sampling.files import Format
 from collector.sampling.metrics import Table

@@ -14,13 +14,13 @@ from sys import intern
 
 from collector.client import cgpulse_pb2 as pb
 from collector.errors import UserError
-from collector.problems import Problems
+from collector.loops.problems import Problems
+from collector.loops.worker import Worker
 from collector.sampling.native import Sampler
 from collector.sampling.targets import Target
 from collector.series import protos
 from collector.series.event_files import Damaged, EventFiles, compress, decompress
 from collector.series.subjects import name_of
-from collector.worker import Worker
 
 log = logging.getLogger("cgpulse.events")
 

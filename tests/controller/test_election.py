@@ -9,7 +9,7 @@ from aiohttp import web
 from collector.actuator.api import ApiSender
 from collector.controller.election import Election
 from collector.kube.api import connect_plainly
-from collector.problems import Problems
+from collector.loops.problems import Problems
 from tests.support.agent import until
 
 NEVER = 3600

@@ -21,7 +21,7 @@ from collector.history import backlog
 from collector.history.archive import Archive, Unavailable
 from collector.history.rows import INDEX
 from collector.history.store import KEPT_HOURS, Store, Wanted
-from collector.problems import Problems
+from collector.loops.problems import Problems
 from tests.support.desk import ROOT
 from tests.support.history import ALL, MIDNIGHT, NODE, minute, read, subject, write_history
 

@@ -14,7 +14,7 @@ import pytest
 from collector.client import AsyncClient, Client, ClientError, Selector
 from collector.client import cgpulse_pb2 as pb
 from collector.history.archive import Archive
-from collector.problems import Problems
+from collector.loops.problems import Problems
 from collector.serve.history_service import HistoryService
 from tests.support.agent import CGPULSE, eventually, run_agent
 from tests.support.desk import cgpulse, examples

@@ -7,13 +7,13 @@ import types
 
 import numpy as np
 
-from collector import problems
 from collector.agent import running
 from collector.client import AsyncClient, Selector
 from collector.config import Address, Settings
 from collector.history import keeper
 from collector.history.measure import Stretch
 from collector.history.store import Store
+from collector.loops import problems
 from collector.sampling.layout import SECOND
 from tests.support.fake_api import FakeApi, api_pod
 from tests.support.history import ALL, MIDNIGHT

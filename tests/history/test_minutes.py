@@ -10,9 +10,9 @@ from collector.history.minutes import Minutes
 from collector.history.roster import Roster
 from collector.history.rows import INDEX, merge
 from collector.kube.cluster import Cluster
+from collector.loops.problems import Problems
 from collector.policy.nodes import Node
 from collector.policy.pods import Pod
-from collector.problems import Problems
 from collector.recorder.oom import Kill
 from collector.sampling.layout import SECOND
 from collector.sampling.targets import Identity, Kind

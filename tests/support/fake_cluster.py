@@ -15,7 +15,7 @@ from collector.config import ControllerSettings, load
 from collector.controller.assembly import Assembly
 from collector.controller.feature import FEATURES
 from collector.kube.api import connect_plainly
-from collector.problems import Problems
+from collector.loops.problems import Problems
 from tests.support.fake_api import FakeApi
 
 _PATH = re.compile(r"/(?:api/v1|apis/[^/]+/[^/]+)(?:/namespaces/([^/]+))?/([^/]+)(?:/([^/]+))?(?:/([^/]+))?")

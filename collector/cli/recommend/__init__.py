@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from collector.cli.options import TIME, Parsed, names_option, output_option, token_for_nodes, was_typed, with_ways
-from collector.cli.reach import ClusterOptions, Endpoint, unwind_on_signals
+from collector.cli.reach import ClusterOptions, Endpoint
 from collector.cli.recommend import from_csv, records
 from collector.cli.recommend.advice import Advice, Prices, Total, by_namespace
 from collector.cli.recommend.adviser import ESTIMATORS, Adviser
@@ -19,6 +19,7 @@ from collector.cli.recommend.inventory import Inventory
 from collector.cli.recommend.pools import Pools
 from collector.cli.recommend.table import Table
 from collector.cli.recommend.tracks import Scope, Sink, Window
+from collector.cli.signals import unwind_on_signals
 from collector.cli.text import counted, for_terminal
 from collector.cli.usage_csv import from_csv_option
 from collector.config import BadValue, Syntax, duration_between

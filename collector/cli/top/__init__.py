@@ -58,7 +58,7 @@ def _is_listening(address: Address) -> bool:
 
 
 async def _sample_here(stack: contextlib.AsyncExitStack) -> Endpoint:
-    from collector.private_agent import running_privately
+    from collector.cli.top.private_agent import running_privately
 
     file = os.environ.get(CONFIG_VARIABLE)
     settings = load_settings({}, os.environ, Path(file) if file else None)

@@ -4,7 +4,7 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable
 
-from collector.breathing import breathe
+from collector.loops.breathing import breathe
 
 Job = Callable[[], Awaitable[None]]
 

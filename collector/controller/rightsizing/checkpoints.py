@@ -12,7 +12,6 @@ import msgspec
 
 from collector.actuator.actuator import Outcome
 from collector.actuator.cluster import Change
-from collector.breathing import breathe
 from collector.controller.feature import Frame
 from collector.controller.rightsizing.backlog import Backlog
 from collector.controller.rightsizing.objects import Autoscaler
@@ -21,6 +20,7 @@ from collector.controller.rightsizing.tracked import Tracked
 from collector.kube.api import API_ERRORS
 from collector.kube.ref import Ref
 from collector.kube.reflector import LIST_SECONDS, Page
+from collector.loops.breathing import breathe
 from collector.policy.notice import Notice
 from collector.policy.rightsizing.checkpoint import BadCheckpoint, NewerCheckpoint
 

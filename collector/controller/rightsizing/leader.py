@@ -8,7 +8,6 @@ import time
 from collections import Counter, defaultdict
 from dataclasses import replace
 
-from collector.breathing import breathe
 from collector.controller.agents import Agents
 from collector.controller.feature import Frame
 from collector.controller.mirrors import synced
@@ -32,6 +31,7 @@ from collector.controller.rightsizing.usage import (
 )
 from collector.controller.rightsizing.wishes import without_horizontal
 from collector.controller.version import resize_support
+from collector.loops.breathing import breathe
 from collector.policy.pods import Pod
 from collector.policy.resources import RESOURCES
 from collector.policy.rightsizing.estimator import Subject

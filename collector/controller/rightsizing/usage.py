@@ -13,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from collector.breathing import breathe
 from collector.client import History, Selector
 from collector.controller.agents import AgentFailure, Agents
 from collector.controller.rightsizing.backlog import Backlog
@@ -21,6 +20,7 @@ from collector.controller.rightsizing.catalog import Catalog
 from collector.controller.rightsizing.pod_limits import note_proofs
 from collector.controller.rightsizing.record import PodNotes, Source
 from collector.controller.rightsizing.tracked import Tracked
+from collector.loops.breathing import breathe
 from collector.policy.pods import Pod, Workload
 from collector.policy.rightsizing.summary import DAY, HOUR, MINUTE
 

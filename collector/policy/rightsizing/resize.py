@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from collector.durations import format_duration
+from collector.policy.durations import format_duration
 from collector.policy.pods import Container
 from collector.policy.resize import QosClass, qos_class
 from collector.policy.resources import Amounts, Resource, Stated, describe

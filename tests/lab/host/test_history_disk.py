@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from collector.history.archive import Archive
-from collector.problems import Problems
+from collector.loops.problems import Problems
 from tests.support.history import minute, read, subject
 
 WEB = subject("web")

@@ -1,7 +1,7 @@
 """A percentile of VPA's histogram, plus a margin."""
 
-from collector.durations import format_duration, parse_duration
 from collector.errors import BadValue
+from collector.policy.durations import format_duration, parse_duration
 from collector.policy.resources import RESOURCES, Resource, describe
 from collector.policy.rightsizing.estimator import CONFIG_PREFIX, Estimate, Estimates, Estimator, Subject
 from collector.policy.rightsizing.sampled import Sampling

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import queue
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -42,17 +42,10 @@ def _do(task: tuple[Callable[[], Any], Future[Any]] | None) -> bool:
     return task is not None
 
 
-class _Unwaited(ThreadPoolExecutor):
+class Unwaited(ThreadPoolExecutor):
     """A thread for each call, since they are rare. asyncio takes no other base class."""
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         result: Future[T] = Future()
         threading.Thread(target=_do, args=[(functools.partial(fn, *args, **kwargs), result)], daemon=True).start()
         return result
-
-
-def run_program(main: Coroutine[Any, Any, None]) -> None:
-    """As asyncio.run, which would wait at the end for `to_thread` and for each lookup in a DNS that is down."""
-    with asyncio.Runner() as runner:
-        runner.get_loop().set_default_executor(_Unwaited())
-        runner.run(main)

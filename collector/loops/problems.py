@@ -4,30 +4,10 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
-from collector.printable import for_terminal
-
 log = logging.getLogger("cgpulse")
 
 RESTART_SECONDS = 10.0
 RECOVERED_AFTER_SECONDS = 60.0
-
-
-class _PrintableFormatter(logging.Formatter):
-    """A name in a message can neither forge a line nor steer the terminal of whoever reads the log."""
-
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return for_terminal(super().formatMessage(record))
-
-    def format(self, record: logging.LogRecord) -> str:
-        return "\n  ".join(map(for_terminal, super().format(record).split("\n")))  # A traceback is indented.
-
-
-def start_logging(level: str) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_PrintableFormatter("%(asctime)s %(levelname)s %(message)s"))
-    logging.basicConfig(level=logging.WARNING, handlers=[handler])
-    for name in ("cgpulse", "collector"):  # Libraries stay quiet: their debug logs can hold tokens.
-        logging.getLogger(name).setLevel(level.upper())
 
 
 class Problems:

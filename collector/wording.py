@@ -1,4 +1,4 @@
-"""Makes users' text safe for a terminal or a log."""
+"""What messages are made with, in a terminal or a log."""
 
 
 def for_terminal(text: str) -> str:
