@@ -14,6 +14,7 @@ from collector.actuator.actuator import Gate, Outcome, Vanished, WriteFailed, co
 from collector.actuator.api import PATIENCE_SECONDS, ApiSender, PatchKind, refusal
 from collector.actuator.kube_events import KubeEvents
 from collector.kube.ref import Ref
+from collector.loops.pacing import TokenBucket
 from collector.policy.eviction_api import Reply, eviction_body
 from collector.policy.notice import Notice
 from collector.policy.pods import Json, Pod
@@ -50,16 +51,13 @@ class Outlet:
         self.decisions = count_decisions(registry)
         self.events = KubeEvents(api, socket.gethostname(), Cooldowns(EVENT_BURST, 1), 5 * EVENT_BURST)
         self.time_to_write = time_to_write
-        self._rate = rate
+        self._writes = TokenBucket(rate, 1 / rate)
         self._turns = asyncio.Lock()
-        self._full_at = 0.0
 
     async def wait_for_turn(self) -> None:
-        """A token bucket that holds a second's writes. First come, first served."""
+        """First come, first served."""
         async with self._turns:
-            now = time.monotonic()
-            self._full_at = max(self._full_at, now) + 1 / self._rate
-            await asyncio.sleep(max(0, self._full_at - 1 - now))
+            await asyncio.sleep(self._writes.take(time.monotonic()))
 
 
 class ClusterActuator(Gate[Change]):

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import msgspec
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from collector.controller.feature import Admission, Frame
+from collector.loops.pacing import TokenBucket
 from collector.policy.pods import Json
 
 log = logging.getLogger(__name__)
@@ -73,7 +75,7 @@ class Admissions:
             buckets=(0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1),
             registry=registry,
         )
-        self._quiet_until: dict[str, float] = {}
+        self._tracebacks = defaultdict[str, TokenBucket](lambda: TokenBucket(1, _LOG_EVERY_SECONDS))  # By feature.
 
     def answer(self, frame: Frame, body: bytes) -> bytes:
         with self._seconds.labels(frame.name).time():
@@ -99,8 +101,7 @@ class Admissions:
             operations = [] if changed is None else list(json_patch(msgspec.json.decode(request.object), changed))
             patch = msgspec.json.encode(operations)
         except Exception:
-            if time.monotonic() >= self._quiet_until.get(frame.name, 0):
-                self._quiet_until[frame.name] = time.monotonic() + _LOG_EVERY_SECONDS
+            if self._tracebacks[frame.name].admit(time.monotonic()):
                 log.exception("The %s webhook failed, and left the object unchanged. Please report it.", frame.name)
             return "failed", b""
         if not operations:

@@ -5,7 +5,6 @@ Every replica does so, since webhooks must work with no leader. Each write names
 
 import asyncio
 import base64
-import contextlib
 import hmac
 import ssl
 import time
@@ -18,6 +17,7 @@ from collector.config import ControllerSettings
 from collector.controller.assembly import Assembly
 from collector.controller.credentials import RENEWED_AT, Credentials, issue, to_serve
 from collector.kube.ref import Ref
+from collector.loops.pacing import wait_for_event
 from collector.policy.eviction_api import Reply
 from collector.policy.pods import Json
 
@@ -76,9 +76,7 @@ class Registrar:
                 self._assembly.problems.report(_TOPIC, f"{error} Until then, webhooks may leave objects unchanged.")
                 pause = min(pause, PAUSE_AFTER_FAILURE)
             await asyncio.sleep(SHORTEST_PAUSE)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(pause):
-                    await self._changed.wait()
+            await wait_for_event(self._changed, pause)
 
     async def _reconcile(self) -> None:
         # In this order, what is read of the Secret is no older than what another replica put in a configuration.

@@ -7,7 +7,6 @@ import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager, nullcontext
-from math import inf
 
 from lightkube import AsyncClient
 from lightkube.models.authentication_v1 import TokenReviewSpec, UserInfo
@@ -19,6 +18,7 @@ from collector.errors import AuthUnavailable, Forbidden, Unauthenticated
 from collector.kube.answers import Answers
 from collector.kube.api import API_ERRORS
 from collector.kube.audiences import AUDIENCE, node_audience
+from collector.loops.pacing import TokenBucket
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +51,9 @@ class Reviewer:
         self._decisions = Answers[bool](MAX_DECISIONS, lambda yes: ALLOWED_SECONDS if yes else DENIED_SECONDS, clock)
         # Tokens that were good when last reviewed skip the rate limit, so a flood of bad ones locks no scraper out.
         self._known: OrderedDict[bytes, None] = OrderedDict()
-        self._bucket_full_at = -inf
+        self._new_tokens = TokenBucket(NEW_TOKENS_BURST, 1 / NEW_TOKENS_PER_SECOND)
         self._namespace_reviews = asyncio.Semaphore(NAMESPACE_REVIEWS_AT_ONCE)
-        self._logged_at = -inf
+        self._warnings = TokenBucket(1, _LOG_EVERY_SECONDS)
 
     async def visible_namespaces(self, token: str, namespaces: Collection[str]) -> frozenset[str] | None:
         """Returns those of `namespaces` where the token's holder may list pods, or None if it may see everything."""
@@ -76,8 +76,9 @@ class Reviewer:
         return allowed.intersection(namespaces)
 
     async def _identify(self, caller: bytes, token: str) -> UserInfo:
-        if caller not in self._known and caller not in self._identities:
-            self._count_new_token()
+        is_new = caller not in self._known and caller not in self._identities
+        if is_new and not self._new_tokens.admit(self._clock()):
+            raise AuthUnavailable(f"More than {NEW_TOKENS_PER_SECOND} new tokens a second are arriving. Try again.")
         user = await self._identities.get(caller, lambda: self._review_token(token))
         self._known.pop(caller, None)
         if user is None:
@@ -89,13 +90,6 @@ class Reviewer:
         if len(self._known) > MAX_TOKENS:
             self._known.popitem(last=False)
         return user
-
-    def _count_new_token(self) -> None:
-        now = self._clock()
-        full_at = max(self._bucket_full_at, now)
-        if round((full_at - now) * NEW_TOKENS_PER_SECOND) >= NEW_TOKENS_BURST:
-            raise AuthUnavailable(f"More than {NEW_TOKENS_PER_SECOND} new tokens a second are arriving. Try again.")
-        self._bucket_full_at = full_at + 1 / NEW_TOKENS_PER_SECOND
 
     async def _review_token(self, token: str) -> UserInfo | None:
         # First as a token for the API server, then as one made for cgpulse alone, which is useless elsewhere.
@@ -125,8 +119,7 @@ class Reviewer:
             async with asyncio.timeout(REVIEW_TIMEOUT_SECONDS):
                 yield
         except API_ERRORS as error:
-            if self._clock() - self._logged_at >= _LOG_EVERY_SECONDS:
-                self._logged_at = self._clock()
+            if self._warnings.admit(self._clock()):
                 log.warning(
                     "Cannot check callers with the API server: %r. "
                     "cgpulse must reach it, and needs 'create' on tokenreviews and subjectaccessreviews.",

@@ -6,7 +6,7 @@ import functools
 from collector.actuator.actuator import Actuator, Decision, Outcome, WriteFailed
 from collector.actuator.api import ApiWriter, refusal
 from collector.config import Settings
-from collector.managers.limit_keeper import wait_for_event
+from collector.loops.pacing import wait_for_event
 from collector.managers.view import View
 from collector.policy.normalization import CPU_INFO_ANNOTATION, CpuInfo
 from collector.runtime.processor import read_processor

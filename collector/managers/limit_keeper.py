@@ -12,6 +12,7 @@ from fractions import Fraction
 from collector.actuator.actuator import Actuator, Decision, Outcome, Vanished, WriteFailed
 from collector.actuator.limit_files import LimitFiles, ManagedLimit
 from collector.actuator.limit_writers import Write
+from collector.loops.pacing import wait_for_event
 from collector.managers.view import View
 from collector.policy import enforcement
 from collector.policy.enforcement import UNLIMITED, Cgroup, Correction, EnforcementSettings
@@ -39,13 +40,6 @@ class Tools:
     normalization: Callable[[], Fraction]
     on_first_set: Callable[["LimitKeeper"], None]
     on_failure_changed: Callable[[], None]
-
-
-async def wait_for_event(event: asyncio.Event, seconds: float | None) -> bool:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
-    return event.is_set()
 
 
 class LimitKeeper:

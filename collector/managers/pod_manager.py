@@ -20,9 +20,10 @@ from collector.actuator.limit_files import LimitFiles, ManagedLimit, NotManaged
 from collector.actuator.limit_writers import writer_for
 from collector.config import Mode, Settings
 from collector.kube.cluster import uid_on_node
+from collector.loops.pacing import wait_for_event
 from collector.loops.worker import Worker
 from collector.managers.checkpoint import Checkpoint
-from collector.managers.limit_keeper import LimitKeeper, Tools, wait_for_event
+from collector.managers.limit_keeper import LimitKeeper, Tools
 from collector.managers.throttler import Throttler
 from collector.managers.undo import Lifter, switched_off
 from collector.managers.view import Borrower, View

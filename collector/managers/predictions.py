@@ -1,7 +1,6 @@
 """TimeSeriesPrediction objects: the one that lending may read, and those that this agent answers."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -12,6 +11,7 @@ from collector.config import Colocation
 from collector.errors import UserError
 from collector.kube.mirror import Mirror
 from collector.kube.reflector import Reflector
+from collector.loops.pacing import wait_for_event
 from collector.managers.forecaster import Forecaster
 from collector.managers.view import View
 from collector.policy import predictions
@@ -47,9 +47,7 @@ class Predictions:
     async def wait_for_first_answer(self) -> None:
         """Or each start would lend by the history for a while, though the object may say to lend less."""
         if self._settings.forecast == "prediction":
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(FIRST_ANSWER_SECONDS):
-                    await self._was_answered.wait()
+            await wait_for_event(self._was_answered, FIRST_ANSWER_SECONDS)
 
     def peak(self) -> Stated:
         """Unstated where the object is missing, not ready or out of date."""

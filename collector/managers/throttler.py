@@ -4,10 +4,10 @@ It goes by the latest interval alone: the hold keeps the worst of those, which n
 """
 
 import asyncio
-import math
 from collections.abc import Callable, Sequence
 
 from collector.actuator.actuator import Actuator, Decision
+from collector.loops.pacing import TokenBucket
 from collector.managers.view import Borrower, View
 from collector.policy.throttle import UNTHROTTLED, Throttle, ThrottleSettings, next_throttle
 from collector.sampling.layout import SECOND
@@ -39,7 +39,7 @@ class Throttler:
         self._selection = windows.select([_CPU], [])
         self._sequence = 0
         self._samples: _Samples = []
-        self._events_full_at = -math.inf
+        self._events = TokenBucket(EVENT_BURST, EVENT_REFILL_SECONDS)
         self._is_logged_as_throttled = False
 
     def follow(self, borrowers: Sequence[Borrower]) -> None:
@@ -93,9 +93,10 @@ class Throttler:
             return
         self._on_moved()
         now, is_throttled = self._view.now(), throttle.step is not None
-        full_at = max(now, self._events_full_at)
-        is_logged = full_at - now < EVENT_BURST * EVENT_REFILL_SECONDS if is_throttled else self._is_logged_as_throttled
+        is_logged = self._events.admit(now) if is_throttled else self._is_logged_as_throttled
         if is_logged:
-            self._events_full_at, self._is_logged_as_throttled = full_at + EVENT_REFILL_SECONDS, is_throttled
+            self._is_logged_as_throttled = is_throttled
+            if not is_throttled:  # The end of a throttle that was logged is never left out.
+                self._events.take(now)
         figures = {"ratio": float(throttle.factor), "lent_cores": self._total / 1000}
         self._actuator.note(Decision("throttle", self._view.root, throttle.reason, figures, is_routine=not is_logged))

@@ -1,10 +1,10 @@
 """The recorder's loop: turns OOM kills, sustained throttling and pressure spikes into events with recordings."""
 
 import asyncio
-import contextlib
 import math
 from collections.abc import Callable, Mapping
 
+from collector.loops.pacing import wait_for_event
 from collector.recorder import recordings
 from collector.recorder.oom import AskExit, Evidence, Kill, OomWatch
 from collector.recorder.strain import StrainWatch
@@ -46,9 +46,7 @@ class Recorder:
         """Start it after a first `look`, which takes the counters' starting values."""
         while True:
             if not self._oom.has_open_questions:
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(LOOK_SECONDS):
-                        await self._woken.wait()
+                await wait_for_event(self._woken, LOOK_SECONDS)
             if self._woken.is_set() or self._oom.has_open_questions:
                 await asyncio.sleep(SOONEST_LOOK_SECONDS)
             self._woken.clear()

@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from collector.loops.pacing import wait_for_event
+
 PATIENCE_SECONDS = 1.0
 MAX_STUCK_THREADS = 8
 
@@ -39,9 +41,7 @@ class _Round(threading.Thread):
         """False once a single call has taken too long."""
         while not self.done.is_set():
             before = len(self.results)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(PATIENCE_SECONDS):
-                    await self.done.wait()
+            await wait_for_event(self.done, PATIENCE_SECONDS)
             if len(self.results) == before and self.current is not None and self.current not in self.results:
                 self.abandoned = True
                 return False

@@ -1,8 +1,9 @@
 """Keeps a crash loop, or a node on which everything suffers at once, from flooding the event log."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+from collector.loops.pacing import TokenBucket
 from collector.series.subjects import Name
 
 FIRST_PAUSE_SECONDS = 60
@@ -20,24 +21,21 @@ class _Pause:
 
 class Cooldowns:
     def __init__(self, burst: int = BURST, refill_seconds: float = REFILL_SECONDS) -> None:
-        self._burst = burst
-        self._refill_seconds = refill_seconds
         self.suppressed: Counter[str] = Counter()
         self._pauses: dict[tuple[str, Name], _Pause] = {}
-        self._full_at: dict[str, float] = {}  # When each kind's token bucket is full again.
+        self._buckets = defaultdict[str, TokenBucket](lambda: TokenBucket(burst, refill_seconds))  # By kind.
 
     def admit(self, kind: str, name: Name, now: float, times: int = 0) -> int | None:
         """None to leave the event out, and otherwise how many were left out before it.
 
         `times` is how many distinct happenings this is: 0 for a state that may merely last.
         """
-        pause, full_at = self._pauses.get((kind, name)), max(now, self._full_at.get(kind, now))
-        if (pause and now < pause.until) or full_at - now > (self._burst - 1) * self._refill_seconds:
+        pause = self._pauses.get((kind, name))
+        if (pause and now < pause.until) or not self._buckets[kind].admit(now):
             self.suppressed[kind] += times
             if pause:
                 pause.repeats += times
             return None
-        self._full_at[kind] = full_at + self._refill_seconds
         # The bucket bounds how many are admitted in this time, and so the size of the dictionary.
         self._pauses = {key: each for key, each in self._pauses.items() if now < each.until + LONGEST_PAUSE_SECONDS}
         is_recurring = pause and (kind, name) in self._pauses

@@ -12,6 +12,8 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
+from collector.loops.pacing import TokenBucket
+
 log = logging.getLogger(__name__)
 
 MAX_HTTP_CONNECTIONS = 64
@@ -42,7 +44,7 @@ class Port:
         self._flag = flag
         self._max_connections = affordable(max_connections)
         self._hosts: dict[socket.socket, str] = {}  # Oldest first.
-        self._quiet_until = 0.0
+        self._warnings = TokenBucket(1, _WARNING_PAUSE_SECONDS)
 
     async def bind(self, host: str | None, port: int) -> list[socket.socket]:
         """One socket for each of the host's addresses."""
@@ -62,8 +64,7 @@ class Port:
         self._hosts[connection] = host
 
     def _warn(self, host: str, count: int) -> None:
-        if time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + _WARNING_PAUSE_SECONDS
+        if self._warnings.admit(time.monotonic()):
             log.warning(
                 "The %s port is at its limit of %d connections, so old ones are closed. %s holds %d: look there "
                 "for a client that leaks them.",

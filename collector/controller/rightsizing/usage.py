@@ -4,7 +4,6 @@ A record has a position for each node on which the API showed one of its pods. N
 """
 
 import asyncio
-import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -21,6 +20,7 @@ from collector.controller.rightsizing.pod_limits import note_proofs
 from collector.controller.rightsizing.record import PodNotes, Source
 from collector.controller.rightsizing.tracked import Tracked
 from collector.loops.breathing import breathe
+from collector.loops.pacing import wait_for_event
 from collector.policy.pods import Pod, Workload
 from collector.policy.rightsizing.summary import DAY, HOUR, MINUTE
 
@@ -124,8 +124,7 @@ class UsageReader:
                     tasks.create_task(job())
                 await breathe()
         if self._catching_up:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._caught_up.wait(), CATCH_UP_WAIT)
+            await wait_for_event(self._caught_up, CATCH_UP_WAIT)
 
     def has_caught_up(self, tracked: Tracked, now: float) -> bool:
         """As far as its nodes answer."""

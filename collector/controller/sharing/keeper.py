@@ -1,7 +1,6 @@
 """The leader's loop: a task for each node with members, so that a slow agent or write holds up only its own node."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from collector.controller.sharing.gauges import Gauges
 from collector.controller.sharing.roster import Roster
 from collector.controller.version import resize_support
 from collector.kube.ref import Ref
+from collector.loops.pacing import wait_for_event
 from collector.policy.notice import Notice
 from collector.policy.resize import Change as Figures
 from collector.policy.resize import Support, resize_patch
@@ -64,9 +64,7 @@ class _Kept:
         return is_news
 
     async def wait(self, seconds: float) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self.changed.wait()
+        await wait_for_event(self.changed, seconds)
         self.changed.clear()
 
 
