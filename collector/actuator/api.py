@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
+from collector.kube.ref import FIELD_MANAGER, Ref
 from collector.policy.eviction_api import Reply, eviction_body
 from collector.policy.pods import Json, Pod
 from collector.policy.predictions import API_PATH
@@ -43,7 +44,7 @@ class ApiSender:
                     content=None if body is None else msgspec.json.encode(body),
                     headers={"Content-Type": content_type},
                     # The server gives up when we do, so that a write cannot land long after it was decided.
-                    params={"fieldManager": "cgpulse", "timeout": f"{round(patience, 3):g}s"},
+                    params={"fieldManager": FIELD_MANAGER, "timeout": f"{round(patience, 3):g}s"},
                     timeout=None,
                 )
         except API_ERRORS:
@@ -61,17 +62,16 @@ class ApiWriter(ApiSender):
 
     def __init__(self, client: "httpx2.AsyncClient", node_name: str) -> None:
         super().__init__(client)
-        self._node_name = node_name
+        self._node_path = Ref.node(node_name).path
 
     async def patch_node_status(self, patch: Json) -> Reply:
-        return await self.send("PATCH", f"api/v1/nodes/{self._node_name}/status", patch)
+        return await self.send("PATCH", f"{self._node_path}/status", patch)
 
     async def annotate_node(self, key: str, text: str) -> Reply:
-        return await self.send("PATCH", f"api/v1/nodes/{self._node_name}", {"metadata": {"annotations": {key: text}}})
+        return await self.send("PATCH", self._node_path, {"metadata": {"annotations": {key: text}}})
 
     async def evict(self, pod: Pod, grace_seconds: int) -> Reply:
-        path = f"api/v1/namespaces/{pod.namespace}/pods/{pod.name}/eviction"
-        return await self.send("POST", path, eviction_body(pod, grace_seconds))
+        return await self.send("POST", f"{Ref.pod(pod).path}/eviction", eviction_body(pod, grace_seconds))
 
     async def patch_prediction_status(self, prediction: Json, status: Json) -> Reply:
         """Refused with a 409 if the object has changed, since the status answers the spec that was read."""
@@ -87,5 +87,5 @@ def refusal(reply: Reply, right: str, program: str = "agent") -> str | None:
         return "The API server did not reply."
     if reply.status < 300:
         return None
-    said = f"The API server replied {reply.status} {str((reply.body or {}).get('message', ''))[:300]}".rstrip(". ")
+    said = f"The API server replied {reply.status} {reply.message[:300]}".rstrip(". ")
     return f"{said}. Let the {program} {right}." if reply.status == 403 else f"{said}."

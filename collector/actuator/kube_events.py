@@ -9,7 +9,7 @@ from typing import Any
 from collector.actuator.api import ApiSender, refusal
 from collector.kube.ref import Ref
 from collector.policy.notice import Notice
-from collector.policy.pods import Pod
+from collector.policy.pods import Pod, api_time
 from collector.series.cooldowns import Cooldowns
 from collector.series.subjects import Name
 
@@ -50,7 +50,7 @@ class KubeEvents:
         uid = subject.name if subject.kind == "Node" else subject.uid
         involved = {"apiVersion": subject.api_version, "kind": subject.kind, "namespace": subject.namespace}
         involved |= {"name": subject.name, "uid": uid}
-        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        now = api_time(time.time())
         return {
             "metadata": {
                 "name": f"{subject.name[:200].rstrip('.-')}.{secrets.token_hex(8)}",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from collector.cleanup.job import Job, counted
+from collector.cleanup.job import Job, listed
 from collector.errors import UserError
 from collector.kube import fleet
 from collector.policy.amplification import lowered, overcommitted
@@ -29,14 +29,14 @@ async def restore(job: Job) -> bool:
     if not (nodes := await _look(job)):
         return False
     await job.patch_nodes({f"{name}/status": each.patch for name, each in nodes.items()})
-    job.did("Undid", "undo", f"amplification and CPU normalization on {counted(nodes)}")
+    job.did("Undid", "undo", f"amplification and CPU normalization on {listed(nodes)}")
     if kept := [name for name, each in nodes.items() if each.keeps_ratio]:
-        job.say(f"Leaving {RATIO_ANNOTATION} on {counted(kept)}. Another program wrote it.")
+        job.say(f"Leaving {RATIO_ANNOTATION} on {listed(kept)}. Another program wrote it.")
     await _name_overcommitted(job, [each.without_ratio for each in nodes.values() if lowered(each.without_ratio)])
     await job.settle()
     if not job.is_dry_run and (relapsed := await _look(job)):
         raise UserError(
-            f"Something that is not the chart's still amplifies {counted(relapsed)}. Set amplification's mode to "
+            f"Something that is not the chart's still amplifies {listed(relapsed)}. Set amplification's mode to "
             "disabled for each controller and agent that you run yourself, and run this again."
         )
     return True
@@ -72,6 +72,6 @@ async def _name_overcommitted(job: Job, nodes: list[Node]) -> None:
             pods[pod.node_name].append(replace(pod, labels={}))
     if full := [node.name for node in nodes if overcommitted(node, pods[node.name])]:
         job.say(
-            f"Pods request more than the raw allocatable on {counted(full)}. "
+            f"Pods request more than the raw allocatable on {listed(full)}. "
             "A kubelet that restarts there fails those that do not fit, so move some."
         )

@@ -10,6 +10,7 @@ from collector.kube.admin import AdminApi
 from collector.kube.fleet import Release
 from collector.policy.pods import Json
 from collector.policy.resources import Profile
+from collector.wording import counted
 
 Switch = Literal["colocation", "amplification", "sharing", "rightsizing"]
 SWITCHES: tuple[Switch, ...] = get_args(Switch)
@@ -61,10 +62,6 @@ class Job:
             await asyncio.sleep(max(SETTLE_SECONDS, at_least))
 
 
-def number(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-def counted(names: Collection[str], noun: str = "node") -> str:
+def listed(names: Collection[str], noun: str = "node") -> str:
     shown = ", ".join(sorted(names)[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else "")
-    return number(len(names), noun) + (f" ({shown})" if names else "")
+    return counted(len(names), noun) + (f" ({shown})" if names else "")

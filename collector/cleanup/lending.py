@@ -4,7 +4,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Collection
 
-from collector.cleanup.job import Job, counted, number
+from collector.cleanup.job import Job, listed
 from collector.errors import UserError
 from collector.kube import fleet
 from collector.kube.fleet import Borrower, FleetNode, Release
@@ -13,6 +13,7 @@ from collector.policy.lending import withdrawal_patch
 from collector.policy.nodes import LENDING_ANNOTATION, Node
 from collector.policy.pods import Json
 from collector.policy.resources import NOTHING, PROFILES, RESOURCES, Amounts, Profile
+from collector.wording import counted
 
 MAX_REWRITES = 4
 _PROFILE_LABEL = "cgpulse.io/profile"
@@ -76,7 +77,7 @@ class Lending:
                 foreign[profile].append(name)
         for profile, names in foreign.items():
             self._job.say(
-                f"Leaving {_resources(profile)} on {counted(names)}. Another program wrote them; see --profile."
+                f"Leaving {_resources(profile)} on {listed(names)}. Another program wrote them; see --profile."
             )
 
     async def withdraw(self, wait: float) -> list[Borrower]:
@@ -92,18 +93,18 @@ class Lending:
                 rewrites.update(patched)
                 if contested := {name for (name, _, _), count in rewrites.items() if count > MAX_REWRITES}:
                     raise UserError(
-                        f"Something keeps advertising lent capacity on {counted(contested)}. Stop it, and run this "
+                        f"Something keeps advertising lent capacity on {listed(contested)}. Stop it, and run this "
                         "again. `kubectl get node NAME -o yaml --show-managed-fields` names the writer."
                     )
             if self._job.is_dry_run or not (patched or (holding and time.monotonic() < deadline)):
                 if unplaced:
                     self._job.say(
-                        f"{number(unplaced, 'borrower')} with no node will stay Pending where nothing is lent."
+                        f"{counted(unplaced, 'borrower')} with no node will stay Pending where nothing is lent."
                     )
                 return holding
             if holding and not patched and len(holding) != waiting_for:
                 waiting_for = len(holding)
-                self._job.say(f"Waiting for {number(waiting_for, 'borrower')} to end.")
+                self._job.say(f"Waiting for {counted(waiting_for, 'borrower')} to end.")
             await self._job.settle(0 if patched else rest)
             await self._look()
 
@@ -112,7 +113,7 @@ class Lending:
         if not before:
             return
         await self._annotate(before, "stopped")
-        self._job.did("Stopped", "stop", f"new lending on {counted(before)}")
+        self._job.did("Stopped", "stop", f"new lending on {listed(before)}")
         if not self._job.is_dry_run:
             await self._job.settle()
             await self._look()
@@ -152,9 +153,9 @@ class Lending:
                     (reductions if held else removals)[name] = patch
             await self._job.patch_nodes({f"{name}/status": patch for name, patch in (removals | reductions).items()})
             if removals:
-                self._job.did("Removed", "remove", f"{_resources(profile)} from {counted(removals)}")
+                self._job.did("Removed", "remove", f"{_resources(profile)} from {listed(removals)}")
             if reductions:
-                self._job.did("Cut", "cut", f"{_resources(profile)} to what borrowers hold on {counted(reductions)}")
+                self._job.did("Cut", "cut", f"{_resources(profile)} to what borrowers hold on {listed(reductions)}")
             patched += [(name, profile, placed[name, profile]) for name in removals | reductions]
         return patched
 
@@ -163,10 +164,10 @@ class Lending:
         stopped = self._stopped() | (self._ours.keys() & self._nodes.keys())
         lending_on = {release for release in self._grants if not self._job.scope.ends(release)}
         if kept := {name for name in stopped if self._agents.get(name, set()) & lending_on}:
-            self._job.say(f"{LENDING_ANNOTATION}=stopped stays where agents may still lend, on {counted(kept)}.")
+            self._job.say(f"{LENDING_ANNOTATION}=stopped stays where agents may still lend, on {listed(kept)}.")
         if lifted := stopped - kept - self._self_run:
             await self._annotate(lifted, None)
-            self._job.did("Removed", "remove", f"the annotation {LENDING_ANNOTATION} from {counted(lifted)}")
+            self._job.did("Removed", "remove", f"the annotation {LENDING_ANNOTATION} from {listed(lifted)}")
         if lifted and not self._job.is_dry_run:
             await self._job.settle()
             await self._look()
@@ -178,7 +179,7 @@ class Lending:
         if self._self_run:
             raise UserError(
                 f"Agents can still lend with rights that are not the chart's, so {LENDING_ANNOTATION}=stopped stays on "
-                f"{counted(self._self_run)}. Stop them or set their colocation mode to disabled, and run this again."
+                f"{listed(self._self_run)}. Stop them or set their colocation mode to disabled, and run this again."
             )
 
     def _stopped(self) -> set[str]:

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from collector.cleanup.job import Job, counted
+from collector.cleanup.job import Job, listed
 from collector.kube import fleet
 from collector.kube.admin import Missing
 from collector.kube.parts import WEBHOOKS, Part
@@ -13,10 +13,10 @@ _AUTOSCALERS = "apis/autoscaling.crane.io/v1alpha1/effectiveverticalpodautoscale
 async def name_pods(job: Job, ending: list[Part]) -> None:
     for part in ending:
         if part.switch == "sharing" and part.kind == WEBHOOKS and (members := await _members(job, part)):
-            job.say(f"The limits that sharing gave to {counted(members, 'pod')} stay until those are created again.")
+            job.say(f"The limits that sharing gave to {listed(members, 'pod')} stay until those are created again.")
     if any(each.switch == "rightsizing" for each in ending) and (workloads := await _workloads(job)):
         job.say(
-            f"The values that right-sizing gave to the pods of {counted(workloads, 'workload')} stay until those are "
+            f"The values that right-sizing gave to the pods of {listed(workloads, 'workload')} stay until those are "
             "created again. The EffectiveVerticalPodAutoscalers stay too."
         )
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from collector.cleanup import amplification, chart, controller, resized
-from collector.cleanup.job import Job, Scope, counted
+from collector.cleanup.job import Job, Scope, listed
 from collector.cleanup.lending import Lending
 from collector.kube.admin import Forbidden
 from collector.kube.fleet import Borrower
@@ -26,7 +26,7 @@ async def clean(job: Job, wait: float = 0) -> list[Borrower]:
     await controller.remove_idle(job, found, ending)
     await chart.dismiss_hook(job, ending)
     if not (ending or was_lent or was_amplified):
-        job.say(f"Found nothing to undo{f' on {counted(lending.nodes)}' if lending.nodes else ''}.")
+        job.say(f"Found nothing to undo{f' on {listed(lending.nodes)}' if lending.nodes else ''}.")
     return []
 
 

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from inotify_simple import INotify
 
+from collector.cli.text import counted
 from collector.client import Client, ClientError, Unreachable
 from collector.config import Settings
 from collector.errors import UserError
@@ -92,7 +93,7 @@ def _block_io(plan: Plan) -> Result:
             "with CONFIG_BLK_DEV_THROTTLING."
         )
     if disks := {line.split()[0] for line in content.splitlines() if line[:1].isdigit()}:
-        return "ok", f"Accounted for {len(disks)} block {'device' if len(disks) == 1 else 'devices'}."
+        return "ok", f"Accounted for {counted(len(disks), 'block device')}."
     if "blkio" not in plan.hierarchies.folders:
         return "note", "No disk has been used yet."
     return "warning", (
@@ -164,7 +165,7 @@ def _runtime(settings: Settings) -> Result:
             f"No container runtime answers ({error}), {unnamed}. On a Kubernetes node, run as root and point "
             "--cri-socket at the kubelet's runtime endpoint."
         )
-    return "ok", f"{cri.runtime_name} {cri.runtime_version} answers, with {pods} {'pod' if pods == 1 else 'pods'}."
+    return "ok", f"{cri.runtime_name} {cri.runtime_version} answers, with {counted(pods, 'pod')}."
 
 
 def _agent(client: Client) -> Result:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
+from collector.wording import counted as counted
 from collector.wording import for_terminal as for_terminal
 
 if TYPE_CHECKING:
@@ -23,10 +24,6 @@ def for_spreadsheet(text: str) -> str:
     """A CSV cell that no spreadsheet takes for a formula. CSV is often printed, so it suits a terminal too."""
     text = for_terminal(text)
     return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def bars(heights: Iterable[float]) -> str:

@@ -28,6 +28,8 @@ from collector.config.syntax import (
 )
 from collector.errors import UserError
 
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+
 Source = Literal["cgroupfs", "cadvisor"]
 
 

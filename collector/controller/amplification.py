@@ -20,6 +20,7 @@ from collector.controller.feature import Admission, Frame
 from collector.controller.mirrors import synced
 from collector.kube.api import API_ERRORS
 from collector.kube.ref import Ref
+from collector.kube.reflector import Page
 from collector.loops.breathing import breathe
 from collector.policy.amplification import Plan, ResourceAmplification, lowered, overcommitted, plan_node
 from collector.policy.amplified_status import RATIO_ANNOTATION, amplify_status
@@ -57,10 +58,6 @@ def _admit(admission: Admission) -> Json | None:
     stored = Node.from_api(admission.old) if admission.operation == "UPDATE" and admission.old else None
     mutation = amplify_status(Node.from_api(admission.object), stored)
     return mutation.applied_to(admission.object) if mutation else None
-
-
-class _List(msgspec.Struct):
-    items: list[msgspec.Raw]
 
 
 class _ConfigMap(NamedTuple):
@@ -206,7 +203,7 @@ class Annotator:
         query, pods = {"fieldSelector": f"spec.nodeName={name}", "resourceVersion": "0"}, []
         try:
             response = await self._frame.client.get("api/v1/pods", params=query, timeout=PATIENCE_SECONDS)
-            for item in msgspec.json.decode(response.raise_for_status().content, type=_List).items:
+            for item in msgspec.json.decode(response.raise_for_status().content, type=Page).items or ():
                 await breathe()
                 pods.append(Pod.from_api(msgspec.json.decode(item)))
         except (*API_ERRORS, msgspec.DecodeError) as error:

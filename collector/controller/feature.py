@@ -38,6 +38,7 @@ from collector.actuator.cluster import ClusterActuator
 from collector.config import ControllerSettings
 from collector.controller.mirrors import Mirrors
 from collector.kube.mirror import Mirror
+from collector.kube.ref import Ref
 from collector.loops.problems import Problems
 from collector.policy.pods import Json
 
@@ -47,6 +48,11 @@ FEATURES = {
     "rightsizing": "collector.controller.rightsizing",
     "amplification": "collector.controller.amplification",
 }
+
+
+def webhook_configuration(settings: ControllerSettings, feature: str) -> Ref:
+    name = f"{feature}.{settings.name}.{settings.namespace}"
+    return Ref("admissionregistration.k8s.io/v1", "MutatingWebhookConfiguration", "", name)
 
 
 class Admission(NamedTuple):
@@ -97,6 +103,6 @@ class Frame:
 
         The object passes unchanged if the handler raises, if a mirror that it needs is out of sync, and in a dry run.
         With `accepts_stale`, it is enough that the mirror was listed once.
-        The chart registers it, in a MutatingWebhookConfiguration named FEATURE.NAME.NAMESPACE.
+        The chart registers it, as `webhook_configuration`.
         """
         self.webhooks[kind] = Webhook(handler, needs, accepts_stale)

@@ -16,6 +16,7 @@ from collector.actuator.cluster import Change, ClusterActuator
 from collector.config import ControllerSettings
 from collector.controller.assembly import Assembly
 from collector.controller.credentials import RENEWED_AT, Credentials, issue, to_serve
+from collector.controller.feature import webhook_configuration
 from collector.kube.ref import Ref
 from collector.loops.pacing import wait_for_event
 from collector.policy.eviction_api import Reply
@@ -49,8 +50,7 @@ class Registrar:
         self._lifetime = settings.certificate_lifetime
         self._host = f"{settings.name}.{settings.namespace}.svc"
         self._secret = Ref("v1", "Secret", settings.namespace, settings.name)
-        kind = ("admissionregistration.k8s.io/v1", "MutatingWebhookConfiguration", "")
-        self._configurations = {name: Ref(*kind, f"{name}.{settings.name}.{settings.namespace}") for name in features}
+        self._configurations = {name: webhook_configuration(settings, name) for name in features}
         self._changed = asyncio.Event()
         for ref in (self._secret, *self._configurations.values()):
             mirror = assembly.mirrors.collection(ref.collection, _version, fields=f"metadata.name={ref.name}")

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 
 import httpx2
 
@@ -11,13 +12,17 @@ from collector.policy.resize import Support
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 5.0
+REFRESH_SECONDS = 600.0
 
 
-async def resize_support(client: httpx2.AsyncClient) -> Support:
-    """Waits until the API server says. Ask again now and then, since a cluster is upgraded under the controller."""
+async def follow_resize_support(client: httpx2.AsyncClient, take: Callable[[Support], None]) -> None:
+    """Until cancelled, since a cluster is upgraded under the controller."""
     while True:
         try:
-            return Support.of((await client.get("version")).raise_for_status().json()["gitVersion"])
+            support = Support.of((await client.get("version")).raise_for_status().json()["gitVersion"])
         except (*API_ERRORS, ValueError, KeyError) as error:
             log.warning("Cannot read the API server's version, which resizing depends on: %r", error)
-        await asyncio.sleep(RETRY_SECONDS)
+            await asyncio.sleep(RETRY_SECONDS)
+        else:
+            take(support)
+            await asyncio.sleep(REFRESH_SECONDS)

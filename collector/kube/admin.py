@@ -15,10 +15,10 @@ import msgspec
 from collector.errors import UserError
 from collector.kube.api import API_ERRORS, connect_plainly
 from collector.kube.kubectl import Kubectl
+from collector.kube.ref import FIELD_MANAGER
 from collector.kube.reflector import Page
 from collector.policy.pods import Json
 
-FIELD_MANAGER = "cgpulse"
 PAGE_SIZE = 500
 PARALLEL_REQUESTS = 8
 RETRY_SECONDS = (0.5, 1, 2, 4, 8)

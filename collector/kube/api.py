@@ -12,6 +12,7 @@ from lightkube import AsyncClient, ConfigError, KubeConfig, SingleConfig
 from lightkube.config import client_adapter
 
 from collector.errors import UserError
+from collector.kube.ref import FIELD_MANAGER
 
 # Everything that a call raises when the API server refuses it or cannot be reached.
 API_ERRORS = (httpx2.HTTPError, ConfigError, OSError, msgspec.DecodeError)
@@ -20,7 +21,7 @@ Client = TypeVar("Client")
 
 
 def connect(kubeconfig: Path | None) -> AsyncClient:
-    return _configured(kubeconfig, lambda config: AsyncClient(config, field_manager="cgpulse"))
+    return _configured(kubeconfig, lambda config: AsyncClient(config, field_manager=FIELD_MANAGER))
 
 
 def connect_plainly(kubeconfig: Path | None) -> httpx2.AsyncClient:

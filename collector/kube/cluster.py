@@ -3,10 +3,10 @@
 import asyncio
 import os
 from collections.abc import Callable, Coroutine
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from collector.config import Settings
+from collector.config.agent import SERVICE_ACCOUNT
 from collector.kube.mirror import Mirror
 from collector.loops.problems import Problems
 from collector.policy.nodes import Node
@@ -16,11 +16,9 @@ from collector.policy.resources import DEFAULT_PROFILE, Profile
 if TYPE_CHECKING:
     import httpx2
 
-SERVICE_ACCOUNT_TOKEN = Path("/var/run/secrets/kubernetes.io/serviceaccount/token")
-
 
 def _is_in_cluster() -> bool:
-    return "KUBERNETES_SERVICE_HOST" in os.environ and SERVICE_ACCOUNT_TOKEN.exists()
+    return "KUBERNETES_SERVICE_HOST" in os.environ and (SERVICE_ACCOUNT / "token").exists()
 
 
 def uid_on_node(pod: Pod) -> str:

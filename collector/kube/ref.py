@@ -1,9 +1,11 @@
-"""Names one object of the API."""
+"""Names one object of the API, and its writer."""
 
 from typing import NamedTuple
 from urllib.parse import quote
 
 from collector.policy.pods import Json, Pod
+
+FIELD_MANAGER = "cgpulse"  # By it a cleanup knows what cgpulse wrote.
 
 
 class Ref(NamedTuple):

@@ -13,11 +13,11 @@ from collector.history.store import Wanted
 from collector.loops.worker import Worker
 from collector.managers.view import View
 from collector.policy.forecast import DAY, MAX_HISTORY, MAX_HORIZON, forecast_peak
-from collector.policy.resources import RESOURCES, Resource, Stated
+from collector.policy.resources import PER_BASE_UNIT, RESOURCES, Resource, Stated
 from collector.sampling.native import Floats
 
 _COLUMNS = [INDEX["cpu_mean_cores"], INDEX["memory_peak_bytes"]]  # Shorter bursts of CPU are the throttle's job.
-_PER_UNIT = np.array([[1000], [1]])
+_PER_UNIT = np.array([[PER_BASE_UNIT[resource]] for resource in RESOURCES])
 
 
 class Forecaster:

@@ -14,9 +14,9 @@ from collector.managers.lender import Lender
 from collector.managers.view import View
 from collector.policy.eviction_api import Result
 from collector.policy.ledger import Ledger
-from collector.policy.resources import RESOURCES, Resource
+from collector.policy.resources import PER_BASE_UNIT, RESOURCES, Resource
 
-_UNITS = {"cpu": ("cores", 1000), "memory": ("bytes", 1)}
+_UNITS = {"cpu": "cores", "memory": "bytes"}
 _UNWATCHED = "Nothing is written until Kubernetes says what is placed on this node"
 
 
@@ -43,7 +43,7 @@ class Report(Collector):
         info.add_metric([self._settings.mode, self._settings.profile], 1)
         yield info
         for resource in RESOURCES:
-            name = f"cgpulse_lending_{resource}_{_UNITS[resource][0]}"
+            name = f"cgpulse_lending_{resource}_{_UNITS[resource]}"
             family = GaugeMetricFamily(name, "The figures that lending goes by, and its result.", labels=["figure"])
             for figure, value in self._figures(resource).items():
                 family.add_metric([figure], value)
@@ -74,4 +74,4 @@ class Report(Collector):
             "leaving": self._evictor.leaving()[resource] if knows_pods else None,
             "borrowed": sum(view.borrowed(resource, view.settings.usage_window).values()) if knows_pods else None,
         }
-        return {name: value / _UNITS[resource][1] for name, value in figures.items() if value is not None}
+        return {name: value / PER_BASE_UNIT[resource] for name, value in figures.items() if value is not None}

@@ -9,8 +9,8 @@ from fractions import Fraction
 from collector.policy.node_configs import parse_ratios
 from collector.policy.nodes import RAW_ALLOCATABLE_ANNOTATION, Node, parse_record
 from collector.policy.pods import Json
-from collector.policy.quantity import MAX_QUANTITY, format_bytes, format_millicores
-from collector.policy.resources import RESOURCES, UNSTATED, Resource, Stated
+from collector.policy.quantity import MAX_QUANTITY
+from collector.policy.resources import RESOURCES, UNSTATED, Resource, Stated, format_amount
 
 RATIO_ANNOTATION = "node.koordinator.sh/resource-amplification-ratio"
 AMPLIFIED_ANNOTATION = "cgpulse.io/amplified-allocatable"
@@ -78,4 +78,4 @@ def amplify_status(incoming: Node, stored: Node | None) -> Mutation:
 
 
 def _quantities(amounts: Mapping[Resource, int]) -> dict[str, str]:
-    return {name: (format_millicores if name == "cpu" else format_bytes)(amount) for name, amount in amounts.items()}
+    return {name: format_amount(name, amount) for name, amount in amounts.items()}

@@ -19,6 +19,10 @@ class Reply:
     retry_after: float | None = None  # Seconds, from the header.
 
     @property
+    def message(self) -> str:
+        return str((self.body or {}).get("message", ""))
+
+    @property
     def result(self) -> Result:
         if self.status in (200, 201):
             return "evicted"
@@ -79,4 +83,4 @@ def _cause(reply: Reply) -> str:
         return "its disruption budget forbids it"
     if reply.status is None:
         return "the API server did not reply"
-    return f"the API server replied {reply.status} {str((reply.body or {}).get('message', ''))[:300]}".rstrip()
+    return f"the API server replied {reply.status} {reply.message[:300]}".rstrip()

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from sys import intern
 from typing import Any, Literal, NamedTuple
 
@@ -157,6 +157,10 @@ def _peak(containers: tuple[Container, ...], request: Callable[[Container], Amou
 
 def unix_time(text: str | None) -> float | None:
     return datetime.fromisoformat(text).timestamp() if text else None
+
+
+def api_time(unix_seconds: float) -> str:
+    return datetime.fromtimestamp(unix_seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def _role(field: str, container: Json) -> Role:

@@ -2,19 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator
-from datetime import UTC, datetime
 from typing import Any
 
 from collector.errors import UserError
 from collector.policy.nodes import Node
-from collector.policy.pods import Json
+from collector.policy.pods import Json, api_time
 from collector.policy.quantity import BadQuantity, parse_quantity
-from collector.policy.resources import RESOURCES, Resource, Stated
+from collector.policy.resources import PER_BASE_UNIT, RESOURCES, Resource, Stated
 
 API_PATH = "apis/prediction.crane.io/v1alpha1"
 DEFAULT_WINDOW = 3600
 _MAX_STEPS = 120  # Keeps the object small whatever its window.
-_PER_UNIT: dict[Resource, int] = {"cpu": 1000, "memory": 1}  # The objects speak of cores and bytes.
 
 Predict = Callable[[Resource, int], int | None]  # A bound on the peak over the coming so many seconds, or None.
 
@@ -74,7 +72,7 @@ def served_status(prediction: Json, predict: Predict, now: float) -> dict[str, A
         series = []
         if resource and bound is not None:
             # A reader takes the peak of any stretch of the span, so each sample is the bound for all of it.
-            value = f"{bound / _PER_UNIT[resource]:.5f}"
+            value = f"{bound / PER_BASE_UNIT[resource]:.5f}"
             series = [{"labels": [], "samples": [{"timestamp": time, "value": value} for time in times]}]
         identifier = metric.get("resourceIdentifier", "")
         metrics.append({"resourceIdentifier": identifier, "ready": bool(series), "prediction": series})
@@ -85,7 +83,7 @@ def _ready_condition(prediction: Json, metrics: list[dict[str, Any]], now: float
     ready = sum(metric["ready"] for metric in metrics)
     reason = "PredictFailed" if not ready else "PredictSucceed" if ready == len(metrics) else "PredictPartial"
     status = str(reason == "PredictSucceed")
-    changed_at = datetime.fromtimestamp(now, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    changed_at = api_time(now)
     for condition in (prediction.get("status") or {}).get("conditions") or ():
         if condition.get("type") == "Ready" and condition.get("status") == status:
             changed_at = condition.get("lastTransitionTime") or changed_at
@@ -120,4 +118,4 @@ def _amount(resource: Resource, value: object) -> int | None:
         number = parse_quantity(text) if text[-1:].isdigit() else -1
     except BadQuantity:
         return None
-    return math.ceil(number * _PER_UNIT[resource]) if number >= 0 else None
+    return math.ceil(number * PER_BASE_UNIT[resource]) if number >= 0 else None

@@ -8,8 +8,7 @@ from enum import IntEnum
 from typing import Any, Literal
 
 from collector.policy.pods import Container, Json, Pod
-from collector.policy.quantity import format_bytes, format_millicores
-from collector.policy.resources import RESOURCES, Resource, describe
+from collector.policy.resources import RESOURCES, Resource, describe, format_amount
 
 # `unsupported` and `qos` last as long as the pod. `busy` and `usage` can pass by themselves.
 Cause = Literal["unsupported", "qos", "restart", "busy", "usage"]
@@ -140,10 +139,6 @@ def resize_patch(pod: Pod, changes: Iterable[Change]) -> Json:
             entry = {"name": container.name, "resources": by_name[container.name]}
             spec.setdefault("containers" if container.role == "app" else "initContainers", []).append(entry)
     return {"metadata": {"uid": pod.uid}, "spec": spec}
-
-
-def format_amount(resource: Resource, amount: int) -> str:
-    return format_millicores(amount) if resource == "cpu" else format_bytes(amount)
 
 
 def _barrier(pod: Pod, support: Support) -> tuple[Cause, str] | None:

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from collector.policy.quantity import parse_bytes, parse_millicores
+from collector.policy.quantity import format_bytes, format_millicores, parse_bytes, parse_millicores
 
 Resource = Literal["cpu", "memory"]
 RESOURCES: tuple[Resource, ...] = ("cpu", "memory")
+PER_BASE_UNIT: dict[Resource, int] = {"cpu": 1000, "memory": 1}  # In a core, and in a byte.
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +90,10 @@ class Profile:
 DEFAULT_PROFILE = Profile("mixer.io/ext-cpu", "mixer.io/ext-memory", 1)
 CRANE_PROFILE = Profile("gocrane.io/cpu", "gocrane.io/memory", 1000)
 PROFILES = {"default": DEFAULT_PROFILE, "crane": CRANE_PROFILE}
+
+
+def format_amount(resource: Resource, amount: int) -> str:
+    return format_millicores(amount) if resource == "cpu" else format_bytes(amount)
 
 
 def describe(resource: Resource, amount: float) -> str:

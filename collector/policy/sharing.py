@@ -12,8 +12,7 @@ from collector.policy.notice import Notice
 from collector.policy.pins import HOSTNAME_LABEL, Pin
 from collector.policy.pods import Json, Pod
 from collector.policy.quantity import parse_decimal
-from collector.policy.resize import format_amount
-from collector.policy.resources import RESOURCES, Amounts, Stated, describe
+from collector.policy.resources import RESOURCES, Amounts, Stated, describe, format_amount
 
 SMALLEST_SLOT = Amounts(10, 16 << 20)
 PROVISIONAL_SLOT = Amounts(100, 512 << 20)  # For a pod whose node is not known yet.

@@ -5,12 +5,12 @@ import contextlib
 import logging
 import ssl
 import time
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import aiohttp
 
 from collector.config import Settings
+from collector.config.agent import SERVICE_ACCOUNT
 from collector.errors import UserError
 from collector.runtime.cadvisor_page import Cgroup, Page, read_page
 from collector.runtime.feed import Feed
@@ -22,7 +22,6 @@ from collector.sampling.targets import Target
 
 log = logging.getLogger(__name__)
 
-SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 FASTEST_SECONDS, SLOWEST_SECONDS = 1.0, 10.0
 STALE_SECONDS = 60.0
 TIMEOUT_SECONDS = 20.0

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from collector.labels import Requirement
+from collector.labels import Requirement, selects
 from collector.sampling.targets import Target
 
 Scope = frozenset[str] | None  # The namespaces that a caller may see; None for the whole node.
@@ -39,7 +39,7 @@ class Selector:
             and (not self.pods or names.pod in self.pods)
             and (not self.containers or names.container in self.containers)
             # Only pods have labels: "!canary" must not select the node's own services.
-            and (not self.labels or (bool(names.pod) and all(each.matches(names.pod_labels) for each in self.labels)))
+            and (not self.labels or (bool(names.pod) and selects(self.labels, names.pod_labels)))
         )
 
     def filter(self, targets: Iterable[Target]) -> list[Target]:

@@ -10,8 +10,8 @@ from collector.cli.recommend.advice import Advice
 from collector.cli.recommend.templates import API_VERSIONS, Key
 from collector.cli.text import for_terminal
 from collector.policy.pods import Container, Pod, Workload
-from collector.policy.resize import Change, format_amount, resize_patch
-from collector.policy.resources import Resource
+from collector.policy.resize import Change, resize_patch
+from collector.policy.resources import Resource, format_amount
 
 _NAMED = 5
 _SLIGHT = 0.05  # Estimates drift by this much from day to day, and a patch replaces every pod.

@@ -9,7 +9,7 @@ from typing import Literal
 from rich.segment import Segment
 from rich.style import Style
 
-from collector.cli.text import for_terminal, target_name
+from collector.cli.text import counted, for_terminal, target_name
 from collector.cli.top.board import Board
 from collector.cli.top.charts import BAR, PLAIN, SELECTED, STALE, Line, fit
 from collector.cli.top.detail import AXIS_WIDTH, detail
@@ -178,9 +178,9 @@ class View:
         if self._paused or self._feed.silence:
             state = Segment(" ‖ paused" + clock, BAR.warning) if self._paused else Segment(" ○ lost" + clock, BAR.alarm)
         pods = len(self._tree.containers_of)
-        count = _count(pods, "pod") if pods else _count(len(self._tree.targets), "cgroup")
-        about = for_terminal(f"{status.node_name} · {_count(status.cpu_count, 'CPU')} · {count} · {self._source}")
-        problems = Segment(f" {_count(len(status.problems), 'problem')} (e)" if status.problems else "", BAR.warning)
+        count = counted(pods, "pod") if pods else counted(len(self._tree.targets), "cgroup")
+        about = for_terminal(f"{status.node_name} · {counted(status.cpu_count, 'CPU')} · {count} · {self._source}")
+        problems = Segment(f" {counted(len(status.problems), 'problem')} (e)" if status.problems else "", BAR.warning)
         room = width - len(" cgpulse " + problems.text + state.text)
         return [Segment(" cgpulse ", BAR.accent), Segment(fit(about, room), BAR.text), problems, state]
 
@@ -213,10 +213,6 @@ class View:
         for event in list(reversed(events))[self._first_event :][:100]:
             lines += _event_line(event)[:-1], *wrapped(event.reason, 11, PLAIN.faint)
         return lines
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _event_line(event: Event) -> Line:

@@ -72,7 +72,7 @@ class Evictor:
             )
             progress.refusals = min(progress.refusals + 1, 20)
             if written.reply.result == "rejected":
-                said = str((written.reply.body or {}).get("message", ""))[:500]
+                said = written.reply.message[:500]
                 self._actuator.announce(Ref.pod(pod), Notice("Warning", "EvictionFailed", f"Cannot evict it: {said}"))
             return False
         if written.outcome is Outcome.DRY_RUN:

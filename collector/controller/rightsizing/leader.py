@@ -30,10 +30,11 @@ from collector.controller.rightsizing.usage import (
     note_pods,
 )
 from collector.controller.rightsizing.wishes import without_horizontal
-from collector.controller.version import resize_support
+from collector.controller.version import follow_resize_support
 from collector.loops.breathing import breathe
 from collector.policy.pods import Pod
-from collector.policy.resources import RESOURCES
+from collector.policy.resize import Support
+from collector.policy.resources import PER_BASE_UNIT, RESOURCES, Resource
 from collector.policy.rightsizing.estimator import Subject
 from collector.policy.rightsizing.manager import BUILT_IN, EstimatorManager
 from collector.policy.rightsizing.resize import Goal, LimitGuards
@@ -42,9 +43,7 @@ from collector.policy.rightsizing.summary import UsageSummary
 
 log = logging.getLogger(__name__)
 
-VERSION_SECONDS = 600
 _READY = Condition("Ready", True, "Following", "Its target's usage is followed.")
-_PER_BASE_UNIT = {"cpu": 1000, "memory": 1}
 
 
 class Leader:
@@ -94,9 +93,10 @@ class Leader:
             self._gauges.clear()
 
     async def _follow_version(self) -> None:
-        while True:
-            self._resizer.support = await resize_support(self._frame.client)
-            await asyncio.sleep(VERSION_SECONDS)
+        def take(support: Support) -> None:
+            self._resizer.support = support
+
+        await follow_resize_support(self._frame.client, take)
 
     def _note_departure(self, old: Pod | None, new: Pod | None) -> None:
         """A pod may come and go between two passes."""
@@ -111,7 +111,7 @@ class Leader:
         for plugin in self._plugins.values():
             plugin.ask(sound.values())
         await asyncio.gather(self._reader.read(sound.values(), now), self._wait_for_plugins())
-        requested, recommended = Counter[str](), Counter[str]()
+        requested, recommended = Counter[Resource](), Counter[Resource]()
         for tracked in sound.values():
             if report := self._estimate(tracked, now):
                 report.conditions += self._remarks(tracked, report, rivals.get(tracked.uid))
@@ -253,7 +253,7 @@ class Leader:
             remarks.append(Condition("FieldsIgnored", True, "UnknownFields", message))
         return remarks
 
-    def _show(self, states: Counter[str], requested: Counter[str], recommended: Counter[str]) -> None:
+    def _show(self, states: Counter[str], requested: Counter[Resource], recommended: Counter[Resource]) -> None:
         gauges = self._gauges
         gauges.clear()
         for state, count in states.items():
@@ -261,12 +261,12 @@ class Leader:
         for name, backlog in self._backlogs.items():
             gauges.backlog.labels(name).set(len(backlog))
         for resource in recommended:
-            gauges.requested.labels(resource).set(requested[resource] / _PER_BASE_UNIT[resource])
-            gauges.recommended.labels(resource).set(recommended[resource] / _PER_BASE_UNIT[resource])
+            gauges.requested.labels(resource).set(requested[resource] / PER_BASE_UNIT[resource])
+            gauges.recommended.labels(resource).set(recommended[resource] / PER_BASE_UNIT[resource])
         gauges.failing_agents.set(len(self._agents.failures()))
 
 
-def _add_up(tracked: Tracked, report: Report, requested: Counter[str], recommended: Counter[str]) -> None:
+def _add_up(tracked: Tracked, report: Report, requested: Counter[Resource], recommended: Counter[Resource]) -> None:
     for pod in tracked.pods:
         for container in () if pod.is_finished else pod.containers:
             if found := report.recommendations.get(container.name):

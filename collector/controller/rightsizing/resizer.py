@@ -159,7 +159,7 @@ class Resizer:
             _refuse(notes, as_refusals(REFUSED_SECONDS), now)  # Or the log would repeat it on every pass.
         elif written.reply.status in _REFUSALS:
             _refuse(notes, as_refusals(REFUSED_SECONDS), now)
-            said = str((written.reply.body or {}).get("message", ""))[:500]
+            said = written.reply.message[:500]
             self._warn(pod, "ResizeRefused", f"The API server refused its resize, which is left for an hour: {said}")
             self._save(tracked)
         elif written.outcome is Outcome.DONE or written.reply.status is None:  # With no reply it may have landed.

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from collector.controller.rightsizing.objects import Autoscaler
-from collector.policy.pods import Json
-from collector.policy.resize import format_amount
-from collector.policy.resources import RESOURCES, Resource, Stated
+from collector.policy.pods import Json, api_time
+from collector.policy.resources import RESOURCES, Resource, Stated, format_amount
 from collector.policy.rightsizing.estimators.oom import Oom
 from collector.policy.rightsizing.manager import Recommendation, Target
 from collector.policy.rightsizing.resize import Goal, LimitGuards
@@ -33,7 +32,7 @@ class Report:
 
 def render(report: Report, autoscaler: Autoscaler, own_types: Collection[str]) -> dict[str, Any]:
     """Times move only with what they date, and what others wrote stays. So an equal report gives an equal status."""
-    old, now = autoscaler.status, time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+    old, now = autoscaler.status, api_time(time.time())
     containers = [_container(name, *found) for name, found in report.recommendations.items() if found[0].targets]
     status = {
         "conditions": _conditions(report, old.get("conditions") or (), autoscaler.generation, now),

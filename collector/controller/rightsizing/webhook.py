@@ -6,13 +6,12 @@ import time
 
 from collector.actuator.actuator import Outcome
 from collector.actuator.cluster import Change
-from collector.controller.feature import Admission, Frame, Loop
+from collector.controller.feature import Admission, Frame, Loop, webhook_configuration
 from collector.controller.mirrors import synced
 from collector.controller.rightsizing.catalog import Catalog
 from collector.controller.rightsizing.status import published_goals
 from collector.controller.rightsizing.wishes import wishes, without_horizontal
-from collector.kube.ref import Ref
-from collector.policy.pods import Json, Pod
+from collector.policy.pods import Json, Pod, api_time
 from collector.policy.resize import resize_patch
 
 SCOPE = "has-autoscalers"  # The one match condition that the controller may write.
@@ -25,10 +24,7 @@ def size_new_pod(catalog: Catalog, admission: Admission) -> Json | None:
         return None
     item, now = admission.object, time.time()
     # A new pod may lack both, and its time of creation is how a CronJob's pod is known.
-    known = {
-        "namespace": admission.namespace,
-        "creationTimestamp": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(now)),
-    }
+    known = {"namespace": admission.namespace, "creationTimestamp": api_time(now)}
     pod = Pod.from_api(item | {"metadata": (item.get("metadata") or {}) | known}, catalog.profile)
     autoscaler = catalog.sizer_of(pod)
     if not (autoscaler and autoscaler.target) or pod.resize_barrier:
@@ -47,9 +43,8 @@ def size_new_pod(catalog: Catalog, admission: Admission) -> Json | None:
 def keep_scope(frame: Frame, catalog: Catalog) -> Loop:
     """The chart cannot know which namespaces have autoscalers, so the leader lists them in a match condition."""
     settings = frame.settings
-    name = f"{frame.name}.{settings.name}.{settings.namespace}"
-    ref = Ref("admissionregistration.k8s.io/v1", "MutatingWebhookConfiguration", "", name)
-    configurations = frame.mirrors.collection(ref.collection, _scopes, fields=f"metadata.name={name}")
+    ref = webhook_configuration(settings, frame.name)
+    configurations = frame.mirrors.collection(ref.collection, _scopes, fields=f"metadata.name={ref.name}")
 
     async def narrow_webhook() -> None:
         while True:

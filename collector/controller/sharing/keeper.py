@@ -13,7 +13,7 @@ from collector.controller.feature import Frame
 from collector.controller.mirrors import synced
 from collector.controller.sharing.gauges import Gauges
 from collector.controller.sharing.roster import Roster
-from collector.controller.version import resize_support
+from collector.controller.version import follow_resize_support
 from collector.kube.ref import Ref
 from collector.loops.pacing import wait_for_event
 from collector.policy.notice import Notice
@@ -23,12 +23,10 @@ from collector.policy.sharing import Slot, count_containers, node_slot, node_war
 from collector.policy.sharing_upkeep import Resize, Tenure, Upkeep, WorkingSets, deferral_notice, plan_upkeep
 
 FIRST_RETRY_SECONDS = 1.0
-VERSION_SECONDS = 600.0
 ECHO_SECONDS = 5.0  # How long to wait for the watch to show a write.
 STARTING_SECONDS = 5.0  # A container that has just started has no working set yet, which is worth no warning.
-NODES_AT_ONCE = (
-    32  # With something to send. The rest wait before they plan, or their plans would go stale in the queue.
-)
+# Nodes with something to send. The rest wait before they plan, or their plans would go stale in the queue.
+NODES_AT_ONCE = 32
 
 _CONFLICT = Notice(
     "Warning",
@@ -82,7 +80,11 @@ class Keeper:
         self._senders = asyncio.Semaphore(NODES_AT_ONCE)
 
     async def run(self) -> None:
-        unkept = asyncio.Queue[str]()
+        unkept, has_support = asyncio.Queue[str](), asyncio.Event()
+
+        def take_support(support: Support) -> None:
+            self._support = support
+            has_support.set()
 
         def notice(node_name: str) -> None:
             if kept := self._kept.get(node_name):
@@ -95,8 +97,8 @@ class Keeper:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._agents.run())
-                self._support = await resize_support(self._frame.client)
-                tasks.create_task(self._follow_version())
+                tasks.create_task(follow_resize_support(self._frame.client, take_support))
+                await has_support.wait()
                 for node_name in self._roster.node_names():
                     notice(node_name)
                 while True:
@@ -104,11 +106,6 @@ class Keeper:
         finally:
             self._roster.on_changed.remove(notice)
             self._kept.clear()
-
-    async def _follow_version(self) -> None:
-        while True:
-            await asyncio.sleep(VERSION_SECONDS)
-            self._support = await resize_support(self._frame.client)
 
     async def _keep(self, kept: _Kept) -> None:
         try:
@@ -225,7 +222,7 @@ class Keeper:
             elif outcome is Outcome.FAILED:
                 failures += 1
                 if reply.status:
-                    said = f"The API server replied {reply.status} {(reply.body or {}).get('message', '')}"
+                    said = f"The API server replied {reply.status} {reply.message}"
                     self._actuator.announce(subject, Notice("Warning", "ShareResizeFailed", said))
         await self._await_echo(kept, done)
         return not failures
