@@ -2,7 +2,7 @@
 
 import asyncio
 import importlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 
 import httpx2
 from prometheus_client import CollectorRegistry
@@ -11,7 +11,7 @@ from collector.actuator.api import ApiSender
 from collector.actuator.cluster import ClusterActuator, Outlet
 from collector.config import ControllerSettings
 from collector.controller.admission import Admissions
-from collector.controller.feature import FEATURES, Frame, Loop
+from collector.controller.feature import FEATURES, Frame
 from collector.controller.mirrors import Mirrors
 from collector.errors import UserError
 from collector.loops.problems import Problems
@@ -47,14 +47,10 @@ class Assembly:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.mirrors.run())
             tasks.create_task(self.outlet.events.run())
-            tasks.create_task(self._run(lambda frame: frame.replica_loops))
 
     async def lead(self) -> None:
-        await self._run(lambda frame: frame.leader_loops)
-
-    async def _run(self, loops: Callable[[Frame], Iterable[Loop]]) -> None:
         async with asyncio.TaskGroup() as tasks:
             for frame in self.frames.values():
-                for loop in loops(frame):
+                for loop in frame.leader_loops:
                     job = f"{frame.name} ({getattr(loop, '__qualname__', 'a loop')})"
                     tasks.create_task(self.problems.keep_running(job, loop))

@@ -85,16 +85,11 @@ class Frame:
     registry: CollectorRegistry
     problems: Problems
     leader_loops: list[Loop] = field(default_factory=list)
-    replica_loops: list[Loop] = field(default_factory=list)
     webhooks: dict[str, Webhook] = field(default_factory=dict)
 
     def while_leading(self, loop: Loop) -> None:
         """Called whenever this replica becomes the leader, and cancelled when that ends. A fault starts it again."""
         self.leader_loops.append(loop)
-
-    def on_every_replica(self, loop: Loop) -> None:
-        """For what a webhook needs. Its writes fail unless this replica leads."""
-        self.replica_loops.append(loop)
 
     def on_admission(
         self, kind: str, handler: Handler, needs: Sequence[Mirror[Any]] = (), *, accepts_stale: bool = False

@@ -114,7 +114,7 @@ class Leader:
         requested, recommended = Counter[Resource](), Counter[Resource]()
         for tracked in sound.values():
             if report := self._estimate(tracked, now):
-                report.conditions += self._remarks(tracked, report, rivals.get(tracked.uid))
+                report.conditions += self._remarks(tracked, rivals.get(tracked.uid))
                 self._publisher.publish(tracked.uid, tracked.autoscaler.generation, report)
                 _add_up(tracked, report, requested, recommended)
             states[report.conditions[1].reason if report else "AskingPlugin"] += 1
@@ -225,7 +225,7 @@ class Leader:
             )
         return report
 
-    def _remarks(self, tracked: Tracked, report: Report, rival: str | None) -> list[Condition]:
+    def _remarks(self, tracked: Tracked, rival: str | None) -> list[Condition]:
         remarks = []
         scaled = {
             f"the {resource} of {name} (HorizontalPodAutoscaler {horizontal.name})": None

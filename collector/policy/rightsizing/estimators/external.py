@@ -14,11 +14,6 @@ class External(Estimator):
         super().__init__(spec)
         self.plugin = plugin
 
-    @property
-    def reads_status(self) -> bool:
-        """If so, its entry in `status.currentEstimators` is another controller's, and must be kept as it is."""
-        return self.plugin is None
-
     def get_resource_estimation(self, evpa: Evpa, subject: Subject) -> Estimates:
         if self.plugin is None:
             quantities, reason = self._written(evpa, subject.container), "as written in the status"
