@@ -31,6 +31,17 @@ _WARNING_PAUSE_SECONDS = 600
 asyncio.sslproto.SSLProtocol.max_size = 17 * 1024
 
 
+def _explain_shortage(record: logging.LogRecord) -> bool:
+    """asyncio logs a traceback for it, and listens again a second later."""
+    if record.exc_info and str(record.msg).startswith("socket.accept() out of system resource"):
+        log.warning("A connection has to wait: %s. Raise the limit on open files.", record.exc_info[1])
+        return False
+    return True
+
+
+logging.getLogger("asyncio").addFilter(_explain_shortage)
+
+
 def affordable(connections: int) -> int:
     """Fewer under a low limit on open files."""
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)

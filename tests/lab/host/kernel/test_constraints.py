@@ -33,6 +33,7 @@ def test_a_limit_that_is_lowered_under_a_running_agent_is_followed(sandbox):
     with run_agent(*sandbox.arguments) as agent, Client(agent.grpc) as client:
         client.status()
         resource.prlimit(agent.process.pid, resource.RLIMIT_NOFILE, (96, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+        assert agent.get("/healthz")
         sandbox.child("late").run("true")
         eventually(lambda: any("ulimit -Hn" in problem for problem in client.status().problems))
         eventually(lambda: agent.scrape().value("container_cpu_usage_seconds_total", id="/late"), interval=0.5)
