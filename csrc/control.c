@@ -2,6 +2,7 @@
 #include "sampler.h"
 
 #include <limits.h>
+#include <malloc.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -261,6 +262,7 @@ bool cgp_release(struct cgp_sampler *sampler, uint64_t handle) {
 }
 
 void cgp_shrink(struct cgp_sampler *sampler) {
+    __attribute__((unused)) size_t wiped = 0;
     for (uint32_t first = 0; first + BLOCK_TARGETS <= LOAD(sampler->slot_count); first += BLOCK_TARGETS) {
         struct target *block = sampler->slots[first];
         bool is_free = true, was_used = false;
@@ -276,5 +278,10 @@ void cgp_shrink(struct cgp_sampler *sampler) {
             block[i].ring_memory = NULL; /* madvise leaves locked memory as it is */
         }
         madvise(block, BLOCK_BYTES, MADV_DONTNEED);
+        wiped++;
     }
+#ifdef __GLIBC__
+    if (wiped > 1) /* So many targets have also swollen the heap, which glibc shrinks only from its top. */
+        malloc_trim(0);
+#endif
 }
