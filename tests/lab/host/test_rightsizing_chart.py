@@ -1,9 +1,7 @@
 """What the chart renders for right-sizing, with no cluster."""
 
-import pytest
-
 from collector.config import ControllerSettings, load
-from tests.support.helm import HelmError, render
+from tests.support.helm import render
 from tests.support.release import RIGHTSIZING_CRDS
 
 
@@ -29,17 +27,24 @@ def test_it_can_change_no_workload_spec_or_pod_but_by_resize_and_eviction():
     assert written == {"effectiveverticalpodautoscalers/status", "usagecheckpoints", "pods/resize", "pods/eviction"}
 
 
-def test_plugins_reach_the_controllers_settings(tmp_path):
-    rendered = render(rightsizing={"mode": "active", "plugins": {"PerTenant": "sizer.tools:9820"}})
+def settings_in(rendered, tmp_path):
     (config,) = (
         each for each in rendered if (each["kind"], each["metadata"]["name"]) == ("ConfigMap", "cgpulse-controller")
     )
     (tmp_path / "file").write_text(config["data"]["config.yaml"])
-    assert load(ControllerSettings, {}, {}, tmp_path / "file").rightsizing.plugins == (
-        ("PerTenant", "sizer.tools:9820"),
-    )
+    return load(ControllerSettings, {}, {}, tmp_path / "file")
 
 
-def test_agents_that_take_only_a_shared_token_are_refused():
-    with pytest.raises(HelmError, match=r"access\.tokenSecret"):
-        render(rightsizing={"mode": "active"}, access={"tokenSecret": "token"})
+def test_plugins_reach_the_controllers_settings(tmp_path):
+    rendered = render(rightsizing={"mode": "active", "plugins": {"PerTenant": "sizer.tools:9820"}})
+    assert settings_in(rendered, tmp_path).rightsizing.plugins == (("PerTenant", "sizer.tools:9820"),)
+
+
+def test_agents_that_take_only_a_shared_token_are_shown_that_one(tmp_path):
+    rendered = render(rightsizing={"mode": "active"}, access={"tokenSecret": "shared"})
+    settings = settings_in(rendered, tmp_path)
+    (pod,) = (each["spec"]["template"]["spec"] for each in rendered if each["kind"] == "Deployment")
+    (volume,) = (each["name"] for each in pod["volumes"] if each.get("secret", {}).get("secretName") == "shared")
+    (mount,) = (each["mountPath"] for each in pod["containers"][0]["volumeMounts"] if each["name"] == volume)
+    assert (settings.kubernetes_auth, str(settings.token_file)) == (False, f"{mount}/token")
+    assert "serviceaccounts/token" not in str(rendered)

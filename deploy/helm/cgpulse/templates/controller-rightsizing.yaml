@@ -1,7 +1,4 @@
 {{- if ne .Values.rightsizing.mode "disabled" }}
-{{- if .Values.access.tokenSecret }}
-{{- fail "Right-sizing shows each agent a Kubernetes token for its node alone, and access.tokenSecret turns those off. Leave that out." }}
-{{- end }}
 {{- $part := dict "root" . "switch" "rightsizing" }}
 {{- $isActive := eq .Values.rightsizing.mode "active" -}}
 {{ .Files.Get "files/checkpoint-crd.yaml" }}
