@@ -20,7 +20,7 @@ from collector.policy.resources import RESOURCES
 from collector.policy.rightsizing.resize import Goal
 from collector.policy.rightsizing.summary import HOUR, MINUTE
 
-REPLACEMENT_SECONDS = 10 * MINUTE  # After that, fewer pods are taken for a workload that was scaled down.
+REPLACEMENT_SECONDS = 10 * MINUTE  # After that, fewer pods will do for a workload that was scaled down.
 UNSIZED_PAUSE = 6 * HOUR
 LONGEST_PAUSE = 10 * MINUTE
 
@@ -35,6 +35,7 @@ class _Progress:
     victim: str = ""
     peers: Collection[str] = ()  # The UIDs of all its pods then.
     goals: Mapping[str, Goal] = field(default_factory=dict)  # What the replacement should have been given.
+    unsettled_in: list[Pod] | None = None  # The pods of the last pass in which no ready one could go.
 
 
 class Evictor:
@@ -52,12 +53,13 @@ class Evictor:
     async def evict(self, tracked: Tracked, pod: Pod, reason: str, keys: Collection[tuple[str, str]]) -> bool:
         """`keys` are the containers and resources that are to change. With none, any new pod will do."""
         progress, now = self._progress.setdefault(tracked.uid, _Progress()), time.time()
-        if now < progress.not_before:
+        if now < progress.not_before or (pod.is_ready and progress.unsettled_in is tracked.pods):
             return False
         current = (self._catalog.pods.items.get(each.uid) for each in tracked.pods)
         peers = [each for each in current if each and not each.is_finished]
         goals = self._published(tracked)
         if goals is None or self._is_unsettled(pod, peers, progress, now):
+            progress.unsettled_in = tracked.pods
             return False
         if obstacle := self._obstacle(tracked, pod, peers, goals, keys) or self._unsized(peers, progress, now):
             self._actuator.announce(tracked.autoscaler.ref, Notice("Warning", "EvictionHeld", obstacle))
@@ -112,6 +114,8 @@ class Evictor:
             return f"No pod is evicted in {pod.namespace}, where the webhook does not size new ones."
         if (ready := sum(each.is_ready for each in peers)) < tracked.autoscaler.least_ready:
             return f"An eviction takes {tracked.autoscaler.least_ready} ready pods, and there are {ready}."
+        if len(peers) < (wanted := tracked.template.replicas):  # A quota or a policy may be refusing replacements.
+            return f"The workload has {len(peers)} of its {wanted} pods. Its Events may say why."
         templates = {each.name: each for each in tracked.template.containers}
         fresh = replace(pod, containers=tuple(templates.get(each.name, each) for each in pod.containers))
         changes = wishes(self._catalog, fresh, goals, time.time(), is_new=True).changes

@@ -89,6 +89,7 @@ class Template:
     labels: tuple[tuple[str, str], ...]  # matchLabels, in order.
     requirements: tuple[Requirement, ...]
     containers: tuple[Container, ...]
+    replicas: int  # The pods that it should have. 0 for a Job.
 
     @classmethod
     def from_api(cls, kind: str, item: Json) -> "Template":
@@ -99,6 +100,7 @@ class Template:
             tuple(sorted((selector.get("matchLabels") or {}).items())),
             tuple(map(_requirement, selector.get("matchExpressions") or ())),
             tuple(each for each in Pod.from_api(spec["template"]).containers if each.role != "init"),
+            spec.get("replicas") or (item.get("status") or {}).get("desiredNumberScheduled") or 0,
         )
 
     def selects(self, labels: Mapping[str, str], workload: Workload) -> bool:

@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from collector.controller.rightsizing.evictor import Evictor
 from tests.support.agent import until
 from tests.support.autoscalers import AT_ONCE, OVERSIZED, autoscaler, proportional, replica, workload
 from tests.support.fake_cluster import merged
@@ -162,3 +163,49 @@ async def test_in_place_or_recreate_evicts_only_what_cannot_be_resized(shop, tro
         if trouble != "none":
             await until(lambda: shop.events("EvictedForResize"))
             assert shop.subjects("eviction") == ["web-a"]
+
+
+@pytest.mark.parametrize("kind", ["Deployment", "DaemonSet"])
+async def test_a_workload_whose_replacements_are_not_created_loses_no_second_pod(shop, kind):
+    target = workload("web", container("app", **OVERSIZED), kind=kind, replicas=4)
+    if kind == "DaemonSet":
+        target["status"] = {"desiredNumberScheduled": target["spec"].pop("replicas")}
+    shop.put(f"{kind.lower()}s", target)
+    for node in "abcd":
+        shop.put("pods", replica("web", f"web-{node}", node))
+    shop.autoscale(autoscaler("web", "Recreate", proportional(), kind=kind))
+    async with shop.running():
+        await until(lambda: shop.subjects("eviction"))
+    shop.api.delete("pods", f"uid-{shop.subjects('eviction')[0]}")
+    async with shop.running():
+        await until(lambda: shop.events("EvictionHeld") or len(shop.subjects("eviction")) > 1)
+    assert len(shop.subjects("eviction")) == 1
+    assert "3 of its 4 pods" in shop.events("EvictionHeld")[0]
+
+
+async def test_a_workload_that_is_unsettled_is_not_surveyed_again_for_each_of_its_pods(shop, monkeypatch):
+    surveys, survey = [], Evictor._is_unsettled
+    monkeypatch.setattr(Evictor, "_is_unsettled", lambda *given: surveys.append(1) or survey(*given))
+    shop.deploy("a", days=0)
+    for number in range(30):
+        shop.put("pods", replica("web", f"web-{number}", "a"))
+    shop.autoscale(autoscaler("web", "Recreate", proportional()))
+    async with shop.running() as controller:
+        await until(lambda: shop.subjects("eviction"))
+        await shop.passes()
+        assert 0 < len(surveys) <= controller.metric("cgpulse_rightsizing_passes_total") + 2
+
+
+async def test_a_new_pod_keeps_its_size_and_one_that_came_unsized_follows_after_the_workloads_window(shop):
+    shop.deploy(days=0)
+    shop.autoscale(autoscaler("web", "Auto", proportional()))
+    async with shop.running():
+        await until(lambda: shop.size()[0] == shop.admitted_size(NEW)[0] == 1000)
+        shop.put("pods", shop.controller.admit("rightsizing", "Pod", replica("web", "sized", "b")))
+        shop.put("pods", replica("web", "unsized", "c"))
+        await shop.passes()
+        assert shop.subjects("resize") == ["web-a"]
+        shop.autoscale(autoscaler("web", "Auto", proportional(), scaleDownPolicy={"stabilizationWindowSeconds": 1}))
+        await until(lambda: shop.size("unsized") == shop.size("sized") == shop.size())
+        await shop.passes()
+    assert shop.subjects("resize") == ["web-a", "unsized"]
