@@ -3,6 +3,7 @@
 python -m bench.controller [--quick]
 
 The controller is a process of its own. This one is the API server and every node's agent, over TLS on loopback.
+Passes come every few seconds, and each has a new minute to read.
 """
 
 import asyncio
@@ -29,6 +30,7 @@ from tests.support.objects import MI, container
 from tests.support.simulated_agents import Series, SimulatedAgents, agent_pod, token_reply
 
 CONTAINERS_PER_NODE = 10
+INTERVAL_SECONDS = 10
 SIZE = {"requests": {"cpu": "400m", "memory": "512Mi"}, "limits": {"memory": "1Gi"}}
 RANDOM = np.random.default_rng(0)
 USAGE = {
@@ -41,7 +43,7 @@ USAGE = {
 
 class Pass(NamedTuple):
     seconds: float
-    cpu_seconds: float  # With the writes that were made since the pass before.
+    cpu_seconds: float  # With all else that it did since the pass before.
     peak_mib: float
 
 
@@ -101,14 +103,15 @@ def populate(api, fleet, nodes, replicas, has_checkpoints):
 
 
 @contextlib.asynccontextmanager
-async def controlled(nodes, replicas, *flags, has_checkpoints=True):
+async def controlled(nodes, replicas, *flags, has_checkpoints=True, program=None):
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         async with Cluster(Path(folder)).serving() as api, SimulatedAgents().serving() as fleet:
             populate(api, fleet, nodes, replicas, has_checkpoints)
-            # The rate lets the first statuses be written within a minute, so that the next pass is a usual one.
+            # At this rate the first statuses are soon written, and the passes after that are usual ones.
             usual = "--rightsizing-mode=active", "--write-rate=1000", f"--kubeconfig={api.kubeconfig}"
+            running = run_controller(*usual, *flags, program=program, shows_log=False)
             try:
-                yield api, await asyncio.to_thread(stack.enter_context, run_controller(*usual, *flags, shows_log=False))
+                yield api, await asyncio.to_thread(stack.enter_context, running)
             finally:
                 await asyncio.to_thread(stack.close)
 
@@ -117,24 +120,25 @@ async def metric(controller, name, **labels):
     return (await asyncio.to_thread(controller.scrape)).value(f"cgpulse_rightsizing_{name}", **labels) or 0
 
 
+async def next_pass(controller, since_cpu):
+    number, pid = await metric(controller, "passes_total"), controller.process.pid
+    async with asyncio.timeout(120):
+        while await metric(controller, "passes_total") == number:  # noqa: ASYNC110
+            await asyncio.sleep(0.5)
+    return Pass(await metric(controller, "last_pass_seconds"), cpu_seconds(pid) - since_cpu, peak_resident_mib(pid))
+
+
 async def passes(nodes, replicas):
     """A new leader's first, in which it reads the checkpoints and dials every agent, and a usual one."""
-    found, spent = [], 0
-    async with controlled(nodes, replicas) as (api, controller):
-        for number in (1, 2, 3):
-            while await metric(controller, "passes_total") < number:  # noqa: ASYNC110
-                await asyncio.sleep(1)
-            spent, before = cpu_seconds(controller.process.pid), spent
-            seconds = await metric(controller, "last_pass_seconds")
-            found.append(Pass(seconds, spent - before, peak_resident_mib(controller.process.pid)))
+    interval = f"--rightsizing-interval={INTERVAL_SECONDS}s"
+    async with controlled(nodes, replicas, interval, program="bench.hurried_controller") as (api, controller):
+        first = await next_pass(controller, since_cpu=0)
+        while not all(map(targets, api.objects[AUTOSCALERS].values())):
+            await next_pass(controller, since_cpu=0)
+        usual = await next_pass(controller, since_cpu=cpu_seconds(controller.process.pid))
         report("Agents that gave no answer", await metric(controller, "failing_agents"), at_most=nodes // 10)
         assert await metric(controller, "autoscalers", state="Estimated") == len(api.objects[AUTOSCALERS])
-        report(
-            "Workloads with no status yet",
-            sum(not targets(each) for each in api.objects[AUTOSCALERS].values()),
-            at_most=0,
-        )
-    return found[0], found[-1]
+    return first, usual
 
 
 async def is_reading(controller):
@@ -159,7 +163,7 @@ async def main(is_quick):
             "A new leader's first pass", first.seconds, "s", note=f"{first.cpu_seconds:.1f} s of CPU since its start"
         )
         report("A pass", usual[nodes, replicas].seconds, "s", at_most=10)
-        report("CPU in a minute", usual[nodes, replicas].cpu_seconds, "s")
+        report("CPU from one pass to the next", usual[nodes, replicas].cpu_seconds, "s")
         report("Most resident", usual[nodes, replicas].peak_mib, "MiB", at_most=500)
     if not is_quick:
         heading("Ten times the size")
