@@ -13,6 +13,7 @@ from collector.controller.feature import Frame
 from collector.controller.mirrors import synced
 from collector.controller.rightsizing.catalog import Catalog
 from collector.controller.rightsizing.checkpoints import Checkpoints
+from collector.controller.rightsizing.faults import Faults
 from collector.controller.rightsizing.gauges import Gauges
 from collector.controller.rightsizing.objects import TARGET_GROUPS, Autoscaler
 from collector.controller.rightsizing.plugins import PASS_WAITS_SECONDS, GrpcPlugin
@@ -23,6 +24,7 @@ from collector.controller.rightsizing.status import Condition, Report
 from collector.controller.rightsizing.tracked import Tracked
 from collector.controller.rightsizing.usage import (
     CATCH_UP_WORKERS,
+    RECENT_WORKERS,
     RETRY_WORKERS,
     UsageReader,
     horizon,
@@ -53,6 +55,7 @@ class Leader:
         self._frame = frame
         self._catalog = catalog
         self._gauges = gauges
+        self._faults = Faults(frame.problems)
         self._agents = Agents.of(frame.client, frame.settings)
         self._plugins = {name: GrpcPlugin(name, address) for name, address in frame.settings.rightsizing.plugins}
         self._manager = EstimatorManager(self._plugins)
@@ -71,9 +74,9 @@ class Leader:
 
     async def run(self) -> None:
         loops = [self._agents.run, self._follow_version, *(plugin.run for plugin in self._plugins.values())]
-        loops += [backlog.work for backlog in self._backlogs.values()]
-        loops += [self._reader.backlog.work] * (CATCH_UP_WORKERS - 1)
-        loops += [self._reader.retries.work] * RETRY_WORKERS
+        workers = [*self._backlogs.values(), *[self._reader.backlog] * (CATCH_UP_WORKERS - 1)]
+        workers += [self._reader.recent] * RECENT_WORKERS + [self._reader.retries] * RETRY_WORKERS
+        loops += [functools.partial(self._faults.outlast, "a pod or an object", each.work) for each in workers]
         self._catalog.pods.on_changed.append(self._note_departure)
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -113,17 +116,19 @@ class Leader:
         await asyncio.gather(self._reader.read(sound.values(), now), self._wait_for_plugins())
         requested, recommended = Counter[Resource](), Counter[Resource]()
         for tracked in sound.values():
-            if report := self._estimate(tracked, now):
-                report.conditions += self._remarks(tracked, rivals.get(tracked.uid))
-                self._publisher.publish(tracked.uid, tracked.autoscaler.generation, report)
-                _add_up(tracked, report, requested, recommended)
-            states[report.conditions[1].reason if report else "AskingPlugin"] += 1
-            self._checkpoints.save_if_due(tracked)
-            for pod in tracked.pods:
-                self._resizer.consider(tracked, pod, now)
-                await breathe()
+            with self._faults.contained(tracked.autoscaler.ref):
+                if report := self._estimate(tracked, now):
+                    report.conditions += self._remarks(tracked, rivals.get(tracked.uid))
+                    self._publisher.publish(tracked.uid, tracked.autoscaler.generation, report)
+                    _add_up(tracked, report, requested, recommended)
+                states[report.conditions[1].reason if report else "AskingPlugin"] += 1
+                self._checkpoints.save_if_due(tracked)
+                for pod in tracked.pods:
+                    self._resizer.consider(tracked, pod, now)
+                    await breathe()
             await breathe()
         self._show(states, requested, recommended)
+        self._faults.end_pass()
 
     async def _wait_for_plugins(self) -> None:
         with contextlib.suppress(TimeoutError):
@@ -148,7 +153,8 @@ class Leader:
             if not (autoscaler.spec and template):
                 condition = _not_ready(autoscaler)
                 states[condition.reason] += 1
-                self._publisher.publish(uid, autoscaler.generation, Report([condition]))
+                with self._faults.contained(autoscaler.ref):
+                    self._publisher.publish(uid, autoscaler.generation, Report([condition]))
                 if tracked:
                     tracked.goals = {}
                 continue
@@ -186,8 +192,9 @@ class Leader:
         departed, self._departed = self._departed, defaultdict(list)
         for uid, tracked in sound.items():
             tracked.pods = pods[uid]
-            if note_pods(tracked, departed[uid], now):
-                self._checkpoints.save_now(tracked)
+            with self._faults.contained(tracked.autoscaler.ref):
+                if note_pods(tracked, departed[uid], now):
+                    self._checkpoints.save_now(tracked)
             await breathe()
         return rivals
 
@@ -208,7 +215,7 @@ class Leader:
             subject = usage and Subject(container.name, usage, now, container.requests, container.limits)
             if subject and policy and (recommendation := self._manager.recommend(spec, subject)):
                 guards = LimitGuards.of(subject.usage)
-                guards = replace(guards, may_lower_memory=False) if is_stale else guards
+                guards = replace(guards, cpu=None, may_lower_memory=False) if is_stale else guards
                 report.recommendations[container.name] = recommendation, guards
                 goals[container.name] = Goal(recommendation.targets, policy, guards)
                 for notice in recommendation.warnings:

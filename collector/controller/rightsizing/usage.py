@@ -31,7 +31,9 @@ CATCH_UP_MINUTES = 150_000  # Of all of a node's containers, in one call. They a
 LONGEST_SPAN = 5 * DAY  # One container's minutes must fit in a message.
 CATCH_UP_DEADLINE = 60.0
 CATCH_UP_WORKERS = 3
+RECENT_WORKERS = 128  # As many calls as may be open.
 RETRY_WORKERS = 16
+SILENCE_SECONDS = 1.0  # When no node has answered for so long, a pass goes on without the rest.
 CATCH_UP_WAIT = 1.0  # How long a pass waits for it, which in a small cluster is enough.
 GIVE_UP_SECONDS = DAY  # On a node that has none of the pods and does not answer.
 
@@ -97,9 +99,13 @@ def _count_kills(tracked: Tracked, pod: Pod, notes: PodNotes, now: float) -> boo
 class UsageReader:
     def __init__(self, agents: Agents, catalog: Catalog) -> None:
         self.backlog = Backlog()
+        self.recent = Backlog()
         self.retries = Backlog()
         self._agents = agents
         self._catalog = catalog
+        self._reading: set[str] = set()
+        self._awaited: set[str] = set()  # Those of them that this pass has asked.
+        self._has_read = asyncio.Event()
         self._catching_up: set[str] = set()
         self._failed: set[str] = set()
         self._caught_up = asyncio.Event()
@@ -115,14 +121,15 @@ class UsageReader:
             await breathe()
         self._failed &= behind.keys()
         failing = self._agents.failures()
-        async with asyncio.TaskGroup() as tasks:
-            for node in recent.keys() | behind.keys():
-                job = functools.partial(self._read_node, node, recent[node], behind[node], until)
-                if node in failing:  # It would probably keep every pass waiting for its deadline.
-                    self.retries.put(node, job)
-                else:
-                    tasks.create_task(job())
-                await breathe()
+        asked = (recent.keys() | behind.keys()) - self._reading
+        self._reading |= asked
+        self._awaited = asked - failing.keys()
+        for node in asked:
+            job = functools.partial(self._read_node, node, recent[node], behind[node], until)
+            (self.retries if node in failing else self.recent).put(node, job)
+        self._has_read.clear()
+        while self._awaited and await wait_for_event(self._has_read, SILENCE_SECONDS):
+            self._has_read.clear()
         if self._catching_up:
             await wait_for_event(self._caught_up, CATCH_UP_WAIT)
 
@@ -134,13 +141,21 @@ class UsageReader:
         )
 
     async def _read_node(self, node: str, recent: list[Tracked], behind: list[Tracked], until: int) -> None:
-        await self._fetch(node, recent, RECENT_SECONDS, until)
-        if not behind or node in self._catching_up:
-            return
+        try:
+            await self._fetch(node, recent, RECENT_SECONDS, until)
+            if behind and node not in self._catching_up:
+                await self._start_catching_up(node, behind, until)
+        finally:
+            self._reading.remove(node)
+            if node in self._awaited:
+                self._awaited.remove(node)
+                self._has_read.set()
+
+    async def _start_catching_up(self, node: str, behind: list[Tracked], until: int) -> None:
         # A short question first, so that an agent that hangs does not hold one of the few workers.
         if not await self._fetch(node, behind, RECENT_SECONDS, until):
             self._failed.add(node)
-        elif node not in self._catching_up:
+        else:
             self._catching_up.add(node)
             self._caught_up.clear()
             self.backlog.put(node, functools.partial(self._catch_up, node, behind, until))
@@ -148,14 +163,16 @@ class UsageReader:
     async def _catch_up(self, node: str, asking: list[Tracked], until: int) -> None:
         containers = sum(len(pod.containers) for pod in self._catalog.pods.by_node[node])
         span = min(max(CATCH_UP_MINUTES // max(containers, 1) * MINUTE, HOUR), LONGEST_SPAN)
-        while min(_positions(node, asking).values(), default=until) < until - LATE_SECONDS:
-            if not await self._fetch(node, asking, span, until, CATCH_UP_DEADLINE):
-                self._failed.add(node)
-                break
-            self._failed.discard(node)
-        self._catching_up.remove(node)
-        if not self._catching_up:
-            self._caught_up.set()
+        try:
+            while min(_positions(node, asking).values(), default=until) < until - LATE_SECONDS:
+                if not await self._fetch(node, asking, span, until, CATCH_UP_DEADLINE):
+                    self._failed.add(node)
+                    break
+                self._failed.discard(node)
+        finally:
+            self._catching_up.remove(node)
+            if not self._catching_up:
+                self._caught_up.set()
 
     async def _fetch(
         self, node: str, asking: list[Tracked], span: int, until: int, seconds: float | None = None

@@ -90,6 +90,8 @@ def plan_resize(
     decisions = [decision for _, decision in decided]
     if qos == "BestEffort" and not is_new:
         decisions = [_hold(c, d.resource, "a running BestEffort pod cannot be given requests") for c, d in decided]
+    elif not any(decision.is_change for decision in decisions):  # Nearly every pod in every pass.
+        return Resize(tuple(containers), tuple(decisions))
     elif qos == "Burstable" and qos_class(_applied(containers, decisions)) == "Guaranteed":
         index = next(i for i, (c, d) in enumerate(decided) if _request(c, d.resource) != c.limits[d.resource])
         decisions[index] = _just_under_limit(*decided[index])
@@ -152,7 +154,8 @@ def _just_under_limit(container: Container, decision: Decision) -> Decision:
 
 def _request(container: Container, resource: Resource) -> int:
     """Kubernetes takes the limit for a request that is not given."""
-    return container.requests.otherwise(container.limits)[resource] or 0
+    request = container.requests[resource]
+    return (container.limits[resource] or 0) if request is None else request
 
 
 def _hold(container: Container, resource: Resource, reason: str) -> Decision:

@@ -4,13 +4,16 @@ import base64
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from collector.controller import agents
 from collector.controller.rightsizing import usage
-from collector.controller.rightsizing.record import Record
+from collector.controller.rightsizing.record import PodNotes, Record, Refusal
 from tests.support.agent import until
-from tests.support.autoscalers import AUTOSCALERS, autoscaler, replica
+from tests.support.autoscalers import AUTOSCALERS, autoscaler, proportional, replica
 from tests.support.objects import GI, MI
+from tests.support.simulated_agents import TOKEN_PREFIX
 
 SAVING = {"rightsizing_checkpoint_interval": "50ms"}
 
@@ -105,7 +108,7 @@ async def test_nothing_is_recommended_from_half_a_history_but_a_dead_agent_is_no
         assert not shop.targets()
         shop.api.delete("pods", shop.api.find("pods", "agent-b")["metadata"]["uid"])
         await until(lambda: shop.size()[0] < 2000)
-    assert shop.size()[3] == 4096  # With b's usage unknown, no memory limit falls.
+    assert shop.size()[2:] == (4000, 4096)  # With b's usage unknown, no limit falls.
 
 
 async def test_too_little_history_is_said_and_not_guessed_from(shop):
@@ -156,3 +159,67 @@ async def test_usage_on_a_normalized_node_is_in_standard_cpus(shop):
     async with shop.running(amplification_mode="active", features={"rightsizing": "collector.controller.rightsizing"}):
         await until(lambda: peak(shop))
     assert saved(shop).usage["app"].cpu_bursts.peak == 600
+
+
+async def test_a_percentile_pools_minutes_into_its_own_interval_also_after_a_restart(shop):
+    def spiky(times):
+        return np.where(times % 600 == 0, 2.0, 0.2)
+
+    shop.deploy("ab", days=3, cpu_mean_cores=spiky)
+    for name, interval in (("web", "10m"), ("fine", "1m")):
+        percentile = {"type": "Percentile", "config": {"cpu-sample-interval": interval}}
+        shop.autoscale(autoscaler(name, "Off", percentile, target="web"))
+    for _ in range(2):
+        async with shop.running(**SAVING):
+            await until(lambda: shop.targets() and shop.targets("fine") and peak(shop))
+        assert (shop.targets()["app"]["cpu"], shop.targets("fine")["app"]["cpu"]) == ("443m", "2408m")
+        shop.fleet.series.clear()
+        shop.api.put(AUTOSCALERS, shop.api.find(AUTOSCALERS, "web") | {"status": {}})
+
+
+async def test_a_pass_does_not_wait_out_the_deadline_of_an_agent_that_hangs(shop, monkeypatch):
+    monkeypatch.setattr(agents, "DEADLINE_SECONDS", 3600)
+    monkeypatch.setattr(usage, "SILENCE_SECONDS", 0.05)
+    shop.deploy("a", days=2)
+    shop.deploy("b", app="stuck")
+    shop.fleet.hanging.add("b")
+    for name in ("web", "stuck"):
+        shop.autoscale(autoscaler(name, "Off"))
+    async with shop.running():
+        await until(shop.targets)
+        await shop.passes()
+    assert [node for node, _ in shop.fleet.calls].count("b") == 1
+    assert shop.conditions("stuck")["RecommendationProvided"] == "ReadingHistory"
+
+
+@pytest.mark.parametrize("odd", ["times", "asked"])
+async def test_an_object_that_brings_out_a_fault_does_not_stop_the_others(shop, odd):
+    shop.deploy("a", app="odd", days=0)
+    shop.autoscale(autoscaler("odd"))
+    ended = {"terminated": {"reason": "OOMKilled", "finishedAt": "2020-01-01T00:00:00Z"}}
+    verdict = {"type": "PodResizePending", "status": "True", "reason": "Infeasible"}
+    shop.change(
+        "odd-a", {"status": {"conditions": [verdict], "containerStatuses": [{"name": "app", "lastState": ended}]}}
+    )
+    record = Record.new(("Deployment", "odd"), time.time(), usage.horizon(time.time()))
+    record.state.pods["uid-odd-a"] = PodNotes(
+        asked=(Refusal("app" if odd == "times" else "gone", "memory", 1, False, 0),)
+    )
+    data = base64.b64encode(record.to_bytes()).decode()
+    shop.put("usagecheckpoints", {"metadata": {"name": "odd"}, "format": 1, "data": data})
+    async with shop.running() as controller:
+        await until(controller.problems.messages)
+        shop.deploy("b", days=0)
+        shop.autoscale(autoscaler("web", "Auto", proportional()))
+        await until(lambda: shop.size("web-b")[0] == 1000)
+        shop.api.delete(AUTOSCALERS, f"{AUTOSCALERS}-odd")
+        await until(lambda: not controller.problems.messages())
+
+
+async def test_agents_that_take_one_shared_token_are_read_with_it(shop, tmp_path):
+    (tmp_path / "token").write_text(f"{TOKEN_PREFIX}cgpulse/a")
+    shop.deploy(days=2)
+    shop.autoscale(autoscaler(mode="Off"))
+    async with shop.running(token_file=tmp_path / "token"):
+        await until(shop.targets)
+    assert not shop.api.written("/token")
