@@ -15,7 +15,7 @@ NO_CLUSTER = {"KUBECONFIG": os.devnull}  # Not the developer's own.
 
 
 def recommend(*arguments, **expected):
-    return cgpulse("recommend", *arguments, **NO_CLUSTER | expected)
+    return cgpulse("recommend", *arguments, **NO_CLUSTER | {"COLUMNS": "100"} | expected)
 
 
 def by_series(*arguments, **expected):
