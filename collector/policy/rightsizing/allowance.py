@@ -24,8 +24,10 @@ class Allowance:
         fitted: list[Change] = []
         ruled_out = []
         for wanted in changes:
-            change = self._clamped(containers[wanted.container], wanted)
-            if self._admits(pod, [*fitted, change], change.resource, is_new):
+            container = containers[wanted.container]
+            change = self._clamped(container, wanted)
+            is_cut = not is_new and _takes_away(container, wanted, change)
+            if not is_cut and self._admits(pod, [*fitted, change], change.resource, is_new):
                 fitted.append(change)
             else:
                 ruled_out.append(wanted)
@@ -68,6 +70,18 @@ class Allowance:
                 (quota.limits[resource], limit, was_limit),
             )
         )
+
+
+def _takes_away(container: Container, wanted: Change, clamped: Change) -> bool:
+    """A maximum that came after the pod would leave it less than it has, and less than is safe."""
+    resource = wanted.resource
+    return any(
+        given is not None and asked is not None and given < min(asked, present or 0)
+        for given, asked, present in (
+            (clamped.request, wanted.request, container.requests[resource]),
+            (clamped.limit, wanted.limit, container.limits[resource]),
+        )
+    )
 
 
 def _totals(pod: Pod, changes: Sequence[Change], resource: Resource) -> tuple[int, int]:
