@@ -19,6 +19,10 @@ class Backlog:
     def __len__(self) -> int:
         return len(self._jobs)
 
+    @property
+    def next_key(self) -> Hashable | None:
+        return next(iter(self._jobs), None)
+
     def put(self, key: Hashable, job: Job, *, is_urgent: bool = False) -> None:
         self._jobs[key] = job
         if is_urgent:

@@ -99,14 +99,14 @@ class Checkpoints:
             del self._saved[uid]
             self.backlog.drop(uid)
 
-    def save_now(self, tracked: Tracked) -> None:
+    def make_due(self, tracked: Tracked) -> None:
         """For what the nodes could not tell again."""
         if saved := self._saved.get(tracked.uid):
             saved.is_pressing = True
-            self.save_if_due(tracked)
 
     def save_if_due(self, tracked: Tracked) -> None:
-        saved = self._saved[tracked.uid]
+        if (saved := self._saved.get(tracked.uid)) is None:
+            return
         is_due = saved.is_pressing or (saved.version != tracked.record.version and time.monotonic() >= saved.due_at)
         if is_due and not saved.is_newer and not self._frame.actuator.is_dry_run:
             self.backlog.put(tracked.uid, functools.partial(self._write, tracked, saved))

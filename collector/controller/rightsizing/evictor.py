@@ -39,12 +39,12 @@ class _Progress:
 
 
 class Evictor:
-    def __init__(self, frame: Frame, catalog: Catalog, save: Callable[[Tracked], None]) -> None:
+    def __init__(self, frame: Frame, catalog: Catalog, make_due: Callable[[Tracked], None]) -> None:
         self._actuator = frame.actuator
         self._interval = frame.settings.rightsizing.interval
         self._unhooked = ("kube-system", frame.settings.namespace)  # The chart keeps webhooks out of these.
         self._catalog = catalog
-        self._save = save
+        self._make_checkpoint_due = make_due
         self._progress: dict[str, _Progress] = {}
 
     def forget(self, uid: str) -> None:
@@ -85,7 +85,7 @@ class Evictor:
             for resource in RESOURCES:
                 if (container.name, resource) in keys:
                     tracked.record.note_change(pod.uid, container.name, resource, now)
-        self._save(tracked)
+        self._make_checkpoint_due(tracked)
         return True
 
     def _published(self, tracked: Tracked) -> Mapping[str, Goal] | None:

@@ -61,7 +61,7 @@ class Leader:
         self._manager = EstimatorManager(self._plugins)
         self._checkpoints = Checkpoints(frame)
         self._reader = UsageReader(self._agents, catalog)
-        self._resizer = Resizer(frame, catalog, self._agents, self._checkpoints.save_now)
+        self._resizer = Resizer(frame, catalog, self._agents, self._checkpoints)
         self._publisher = Publisher(frame, catalog, {*BUILT_IN, *self._plugins})
         self._tracked: dict[str, Tracked] = {}  # Also those whose spec or target is amiss just now.
         self._departed: dict[str, list[Pod]] = defaultdict(list)  # Since the last pass, by autoscaler.
@@ -194,7 +194,7 @@ class Leader:
             tracked.pods = pods[uid]
             with self._faults.contained(tracked.autoscaler.ref):
                 if note_pods(tracked, departed[uid], now):
-                    self._checkpoints.save_now(tracked)
+                    self._checkpoints.make_due(tracked)
             await breathe()
         return rivals
 
@@ -206,7 +206,7 @@ class Leader:
             if not self._reader.has_caught_up(tracked, now):
                 return Report([_READY, provided(False, "ReadingHistory", "The nodes' history is being read.")])
             state.is_filled = True
-            self._checkpoints.save_now(tracked)
+            self._checkpoints.make_due(tracked)
         if spec is None or not all(plugin.has_answered(tracked) for plugin in self._plugins.values()):
             return None
         report, goals, is_stale = Report([_READY]), {}, is_behind(tracked, now)

@@ -3,7 +3,7 @@
 import functools
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from collector.actuator.actuator import Outcome
@@ -13,6 +13,7 @@ from collector.controller.agents import Agents
 from collector.controller.feature import Frame
 from collector.controller.rightsizing.backlog import Backlog
 from collector.controller.rightsizing.catalog import Catalog
+from collector.controller.rightsizing.checkpoints import Checkpoints
 from collector.controller.rightsizing.evictor import Evictor
 from collector.controller.rightsizing.pod_limits import note_raises, nudges, stranded
 from collector.controller.rightsizing.record import PodNotes, Refusal
@@ -34,15 +35,15 @@ _RUNNING_MODES = ("Auto", "InPlaceOrRecreate", "Recreate")
 
 
 class Resizer:
-    def __init__(self, frame: Frame, catalog: Catalog, agents: Agents, save: Callable[[Tracked], None]) -> None:
+    def __init__(self, frame: Frame, catalog: Catalog, agents: Agents, checkpoints: Checkpoints) -> None:
         self.backlog = Backlog()
         self.support: Support | None = None
-        self.evictor = Evictor(frame, catalog, save)
+        self.evictor = Evictor(frame, catalog, checkpoints.make_due)
         self._actuator = frame.actuator
         self._patience = frame.settings.rightsizing.deferred_patience
         self._catalog = catalog
         self._agents = agents
-        self._save = save
+        self._checkpoints = checkpoints
         self._outdated = deque[Pod](maxlen=100)  # Snapshots from before a patch, which the mirror may still hold.
 
     def consider(self, tracked: Tracked, pod: Pod, now: float) -> None:
@@ -53,7 +54,7 @@ class Resizer:
         wanted = self._wishes(tracked, pod, notes, now)
         if wanted.changes or wanted.ruled_out or (pod.resize_state and notes.asked) or notes.unproven:
             is_urgent = any(decision.is_urgent for decision in wanted.changes.values())
-            job = functools.partial(self._settle, tracked, pod.uid)
+            job = functools.partial(self._take_turn, tracked, pod.uid)
             self.backlog.put((tracked.uid, pod.uid), job, is_urgent=is_urgent)
 
     def _wishes(self, tracked: Tracked, pod: Pod, notes: PodNotes, now: float) -> Wishes:
@@ -74,6 +75,13 @@ class Resizer:
         sizer = catalog.sizer_of(pod)
         is_same = sizer and (sizer.ref.uid, sizer.generation) == (tracked.uid, tracked.autoscaler.generation)
         return pod if is_same and not any(each is pod for each in self._outdated) else None
+
+    async def _take_turn(self, tracked: Tracked, uid: str) -> None:
+        await self._settle(tracked, uid)
+        # A checkpoint holds all of a workload's pods, so it waits for the last in a row, or for the next pass.
+        following = self.backlog.next_key
+        if not (isinstance(following, tuple) and following[0] == tracked.uid):
+            self._checkpoints.save_if_due(tracked)
 
     async def _settle(self, tracked: Tracked, uid: str) -> None:
         pod, notes, now = self._current(tracked, uid), tracked.record.state.pods.get(uid), time.time()
@@ -108,7 +116,7 @@ class Resizer:
             written = await self._patch(write, pod, changes)
             if written.outcome is Outcome.DONE or written.reply.status in _REFUSALS:  # Once for each run.
                 note_raises(pod, notes, changes)
-                self._save(tracked)
+                self._checkpoints.make_due(tracked)
         elif killed := stranded(pod, notes):
             cause = f"{killed[0].name} was down when its memory was raised, so the kubelet kept the pod's old limit"
             self._warn(pod, "ResizeStranded", f"{cause}. Delete the pod: its replacement gets the new size.")
@@ -161,7 +169,7 @@ class Resizer:
             _refuse(notes, as_refusals(REFUSED_SECONDS), now)
             said = written.reply.message[:500]
             self._warn(pod, "ResizeRefused", f"The API server refused its resize, which is left for an hour: {said}")
-            self._save(tracked)
+            self._checkpoints.make_due(tracked)
         elif written.outcome is Outcome.DONE or written.reply.status is None:  # With no reply it may have landed.
             notes.asked = as_refusals(INFEASIBLE_SECONDS)
             if not pod.is_resize_pending:
@@ -169,7 +177,7 @@ class Resizer:
             note_raises(pod, notes, changes)
             for change in changes:
                 tracked.record.note_change(pod.uid, change.container, change.resource, now)
-            self._save(tracked)
+            self._checkpoints.make_due(tracked)
 
     async def _undo(self, tracked: Tracked, pod: Pod, notes: PodNotes, support: Support) -> None:
         """The scheduler counts the larger of the spec and what runs, so an infeasible spec would block the node."""
@@ -193,7 +201,7 @@ class Resizer:
             for name, times in notes.changed_at.items()
         }
         notes.asked, notes.unproven = (), {}
-        self._save(tracked)
+        self._checkpoints.make_due(tracked)
 
     async def _patch(self, write: Write, pod: Pod, changes: Collection[Change]) -> Written:
         written = await self._actuator.resize(write, resize_patch(pod, changes)["spec"])

@@ -181,3 +181,27 @@ async def test_borrowers_and_members_of_the_sharing_group_are_never_resized(shop
             assert shop.admitted_size(pod)[0] == 2000
     assert not shop.subjects("resize")
     assert shop.conditions()["ResourcesLeftAlone"] == "SizedByAnotherFeature"
+
+
+async def test_a_limit_range_that_came_after_a_pod_does_not_turn_its_raise_into_a_cut(shop):
+    shop.deploy(days=0)
+    shop.put(
+        "limitranges",
+        {"metadata": {"name": "rule"}, "spec": {"limits": [{"type": "Container", "max": {"memory": "1Gi"}}]}},
+    )
+    shop.autoscale(autoscaler())
+    async with shop.running():
+        shop.change("web-a", killed())
+        await until(lambda: shop.events("ResizeHeld") or shop.subjects("resize"))
+    assert shop.size() == (2000, 2048, 4000, 4096)
+
+
+async def test_the_pods_of_a_workload_are_resized_with_few_checkpoints(shop):
+    shop.deploy(days=0)
+    for number in range(40):
+        shop.put("pods", replica("web", f"web-{number}", "a"))
+    shop.autoscale(autoscaler("web", "Auto", proportional(0.5, 1)))
+    async with shop.running(rightsizing_interval="500ms") as controller:
+        await until(lambda: len(shop.subjects("resize")) == 41 and shop.api.written("/usagecheckpoints/web"))
+        passes = controller.metric("cgpulse_rightsizing_passes_total")
+        assert len(shop.api.written("/usagecheckpoints/web")) <= 2 * (passes + 1)
