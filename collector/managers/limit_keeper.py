@@ -114,7 +114,10 @@ class LimitKeeper:
         self._state = correction.state
         for notice in correction.notices:
             tools.actuator.note(Decision(_KINDS[notice.reason], target, notice.message))
-            tools.actuator.announce(notice, pod if self.limit.is_lent else None)  # It has no right to others' Events.
+            if self.limit.is_lent:
+                tools.actuator.announce(notice, pod)
+            else:  # It may record Events only about borrowers and its node.
+                tools.actuator.announce(replace(notice, message=f"Pod {pod.key}: {notice.message}"), None)
         if correction.write:
             is_ours = applied.quota is not None and found.quota == applied.quota
             await self._carry_out(correction, found, follows_throttle=is_ours and self.limit.is_lent)

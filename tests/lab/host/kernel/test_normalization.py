@@ -66,3 +66,16 @@ def test_resizes_are_followed_and_leave_the_kubelet_room_to_lower_the_pods_quota
     node.change_pod("resized", container(limits={"cpu": "3"}))
     eventually(lambda: quota_of(web) == 150_000)
     assert not reasons(agent, "limit_conflict")
+
+
+def test_a_fight_over_a_quota_is_told_on_the_node_with_the_pods_name(active):
+    """The admission policy lets an agent record no Event about a pod in a namespace that does not borrow."""
+    node, _ = active
+    normalize(node, "2.00")
+    web = limited(node, "contested", 2)
+    for _ in range(3):
+        eventually(lambda: quota_of(web) == 100_000)
+        web.limit_cpu(2)
+    (event,) = eventually(lambda: [body for _, body in node.api.writes if body.get("reason") == "QuotaConflict"])
+    assert event["involvedObject"]["kind"] == "Node"
+    assert "/contested: Something else changed" in event["message"]
