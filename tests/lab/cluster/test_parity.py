@@ -73,7 +73,7 @@ def by_series(scrape, keep):
 
 
 def is_comparable(sample):
-    """The differences in docs/cadvisor.md that change a value which the kubelet has."""
+    """The differences in docs/prometheus.md that change a value which the kubelet has."""
     if sample.name == "container_spec_cpu_shares":
         return not (V2 and sample.labels["container"])
     if sample.name == "container_memory_failures_total":
@@ -296,7 +296,7 @@ def test_prometheus_gives_the_same_answers_over_both_sources(compared, pods, pro
 
 
 def test_the_documented_sums_count_each_pod_once(compared, pods, prometheus):
-    manual = (Path(__file__).parents[3] / "docs/kubernetes.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/metrics.md").read_text()
     by_pod, by_qos, traffic = re.findall(r"(?m)^# .*\n(.+)$", manual.partition("```promql")[2].partition("```")[0])
 
     def ask(query):
