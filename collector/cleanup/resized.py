@@ -6,8 +6,10 @@ from collector.cleanup.job import Job, listed
 from collector.kube import fleet
 from collector.kube.admin import Missing
 from collector.kube.parts import WEBHOOKS, Part
+from collector.policy.rightsizing.spec import API_PATH
+from collector.policy.sharing import Group
 
-_AUTOSCALERS = "apis/autoscaling.crane.io/v1alpha1/effectiveverticalpodautoscalers"
+_AUTOSCALERS = f"{API_PATH}/effectiveverticalpodautoscalers"
 
 
 async def name_pods(job: Job, ending: list[Part]) -> None:
@@ -22,15 +24,13 @@ async def name_pods(job: Job, ending: list[Part]) -> None:
 
 
 async def _members(job: Job, configuration: Part) -> list[str]:
-    """The webhook's selectors are the group."""
-    found = []
-    for webhook in configuration.item.get("webhooks") or ():
-        labels = ",".join(map("=".join, webhook["objectSelector"].get("matchLabels", {}).items()))
-        terms = webhook["namespaceSelector"].get("matchExpressions", ())
-        for namespace in (name for term in terms if term["operator"] == "In" for name in term["values"]):
-            async for text in job.api.items(f"api/v1/namespaces/{namespace}/pods", labels, fleet.UNFINISHED):
-                found.append(f"{namespace}/{msgspec.json.decode(text)['metadata']['name']}")
-    return found
+    return [
+        f"{group.namespace}/{msgspec.json.decode(text)['metadata']['name']}"
+        for group in Group.selected_by(configuration.item)
+        async for text in job.api.items(
+            f"api/v1/namespaces/{group.namespace}/pods", group.label_selector, fleet.UNFINISHED
+        )
+    ]
 
 
 async def _workloads(job: Job) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from collector.errors import UserError
-from collector.labels import Requirement, read_label_selector, selects
+from collector.policy.labels import Requirement, read_label_selector, selects
 from collector.policy.notice import Notice
 from collector.policy.resources import RESOURCES
 

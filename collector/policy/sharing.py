@@ -27,6 +27,22 @@ class Group:
         if not self.labels:
             raise UserError("A sharing group with no labels would be the whole namespace. Give it at least one.")
 
+    @classmethod
+    def selected_by(cls, configuration: Json) -> list["Group"]:
+        """From the chart's MutatingWebhookConfiguration, which selects just the members."""
+        return [
+            cls(namespace, labels)
+            for webhook in configuration.get("webhooks") or ()
+            if (labels := webhook.get("objectSelector", {}).get("matchLabels"))
+            for expression in webhook.get("namespaceSelector", {}).get("matchExpressions") or ()
+            if expression["operator"] == "In"
+            for namespace in expression["values"]
+        ]
+
+    @property
+    def label_selector(self) -> str:
+        return ",".join(map("=".join, self.labels.items()))
+
     def __contains__(self, pod: Pod) -> bool:
         return pod.namespace == self.namespace and self.labels.items() <= pod.labels.items() and not pod.is_borrower
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from collector.labels import Requirement, selects
+from collector.policy.labels import Requirement, selects
 from collector.sampling.targets import Target
 
 Scope = frozenset[str] | None  # The namespaces that a caller may see; None for the whole node.

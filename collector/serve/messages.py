@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from collector.client import cgpulse_pb2 as pb
 from collector.errors import UserError
-from collector.labels import parse_label_selector
+from collector.policy.labels import parse_label_selector
 from collector.sampling.layout import SECOND
 from collector.sampling.metrics import Cadence, Metric, choose
 from collector.sampling.native import Sampler

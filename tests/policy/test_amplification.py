@@ -4,9 +4,9 @@ from fractions import Fraction
 import pytest
 
 from collector.errors import UserError
-from collector.labels import read_label_selector, selects
 from collector.policy.amplification import ResourceAmplification, overcommitted, plan_node
 from collector.policy.amplified_status import AMPLIFIED_ANNOTATION, RATIO_ANNOTATION, amplify_status
+from collector.policy.labels import read_label_selector, selects
 from collector.policy.node_configs import AMPLIFICATION_KEY, NORMALIZATION_KEY
 from collector.policy.nodes import NORMALIZATION_ANNOTATION, RAW_ALLOCATABLE_ANNOTATION, Node
 from collector.policy.normalization import CPU_INFO_ANNOTATION, ENABLED_LABEL, BadRatio, CpuInfo

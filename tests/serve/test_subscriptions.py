@@ -6,7 +6,7 @@ import pytest
 
 from collector.client import cgpulse_pb2 as pb
 from collector.errors import UserError
-from collector.labels import parse_label_selector
+from collector.policy.labels import parse_label_selector
 from collector.sampling.targets import Identity, Kind
 from collector.serve import messages
 from collector.serve.frames import Feeds, Subscription

@@ -47,16 +47,8 @@ class Template:
 
 
 async def read_groups(api: "AdminApi") -> list[Group]:
-    """From the chart's sharing webhook, which selects just the members."""
-    return [
-        Group(namespace, labels)
-        async for text in api.items(_WEBHOOKS, labels="cgpulse.io/switch=sharing")
-        for webhook in msgspec.json.decode(text).get("webhooks") or ()
-        if (labels := webhook.get("objectSelector", {}).get("matchLabels"))
-        for expression in webhook.get("namespaceSelector", {}).get("matchExpressions") or ()
-        if expression["operator"] == "In"
-        for namespace in expression["values"]
-    ]
+    configurations = api.items(_WEBHOOKS, labels="cgpulse.io/switch=sharing")
+    return [group async for text in configurations for group in Group.selected_by(msgspec.json.decode(text))]
 
 
 async def read_templates(api: "AdminApi", namespaces: Sequence[str], groups: Sequence[Group]) -> dict[Key, Template]:

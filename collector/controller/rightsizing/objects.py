@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from collector.kube.ref import Ref
-from collector.labels import Requirement
+from collector.policy.labels import Requirement, selects
 from collector.policy.pods import Container, Json, Pod, Workload
 from collector.policy.rightsizing.manager import BUILT_IN
 from collector.policy.rightsizing.spec import API_PATH, Evpa, InvalidSpec, TargetKey
@@ -110,11 +110,9 @@ class Template:
         return (
             bool(self.labels or self.requirements)
             and all(labels.get(key) == value for key, value in self.labels)
-            and all(each.matches(labels) for each in self.requirements)
+            and selects(self.requirements, labels)
         )
 
 
 def _requirement(expression: Json) -> Requirement:
-    operator = expression["operator"]
-    values = frozenset(expression.get("values") or ()) if operator in ("In", "NotIn") else None
-    return Requirement(expression["key"], values, operator in ("NotIn", "DoesNotExist"))
+    return Requirement.of(expression["key"], expression["operator"], expression.get("values") or ())

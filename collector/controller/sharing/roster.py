@@ -32,8 +32,7 @@ class Roster:
         self._respawning_by_node = Index(self._respawning, lambda entry: entry.node_name)
 
         prefix = f"api/v1/namespaces/{self.group.namespace}"
-        labels = ",".join(map("=".join, self.group.labels.items()))
-        self.pods = frame.mirrors.collection(f"{prefix}/pods", self.read_pod, labels=labels)
+        self.pods = frame.mirrors.collection(f"{prefix}/pods", self.read_pod, labels=self.group.label_selector)
         self.limit_ranges = frame.mirrors.collection(f"{prefix}/limitranges", LimitRanges.from_api)
         self.nodes = frame.mirrors.nodes([self.settings.annotation])
         self._by_node = Index(self.pods, lambda pod: pod.node_name if self.is_member(pod) else None)

@@ -22,6 +22,12 @@ class Requirement:
     values: frozenset[str] | None  # None: any value will do.
     is_negated: bool
 
+    @classmethod
+    def of(cls, key: str, operator: str, values: Iterable[str]) -> "Requirement":
+        """From a valid entry of matchExpressions."""
+        listed = frozenset(values) if operator in ("In", "NotIn") else None
+        return cls(key, listed, operator in ("NotIn", "DoesNotExist"))
+
     def matches(self, labels: Mapping[str, str]) -> bool:
         return (self.key in labels and (self.values is None or labels[self.key] in self.values)) != self.is_negated
 
@@ -63,12 +69,12 @@ def _read_expression(expression: object) -> Requirement:
     if not isinstance(key, str) or not re.fullmatch(f"{_WORD}{{1,317}}", key):
         raise UserError(f"{str(key)[:40]!r} is not a label's key. Write one like example.com/pool.")
     if operator in ("Exists", "DoesNotExist") and not values:
-        return Requirement(key, None, operator == "DoesNotExist")
+        return Requirement.of(key, operator, ())
     if operator not in ("In", "NotIn") or not values or not isinstance(values, list):
         raise UserError(f"For {key}, write In or NotIn with a list of values, or Exists or DoesNotExist with none.")
     if not all(isinstance(value, str) and re.fullmatch("[A-Za-z0-9._-]{0,63}", value) for value in values):
         raise UserError(f"A value for {key} is not one that a label can have. Write each as text, in quotes.")
-    return Requirement(key, frozenset(values), operator == "NotIn")
+    return Requirement.of(key, operator, values)
 
 
 def selects(selector: Iterable[Requirement], labels: Mapping[str, str]) -> bool:
