@@ -11,7 +11,7 @@ import math
 import ssl
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -22,9 +22,10 @@ from cryptography import x509
 
 from collector.client import AsyncClient, ClientError, History, Selector, Unreachable
 from collector.config import Address, ControllerSettings
+from collector.controller.turns import Turns
+from collector.kube.agent_pods import AGENT_LABELS, grpc_port, unverified_tls
 from collector.kube.api import API_ERRORS
 from collector.kube.audiences import node_audience
-from collector.kube.kubectl import AGENT_LABELS
 from collector.kube.mirror import Mirror
 from collector.kube.reflector import Reflector
 from collector.policy.pods import Json, Pod, unix_time
@@ -33,10 +34,6 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-CALLS_AT_ONCE = 32
-MAX_OPEN_CALLS = 128  # With those that hang.
-STALL_SECONDS = 0.2
-LATE_LOOP_SECONDS = 0.01
 DEADLINE_SECONDS = 4.0
 REST_SECONDS = (10, 30, 120, 300)  # How long an agent is left alone after each failure in a row.
 TOKEN_SECONDS = 6 * 3600
@@ -64,9 +61,8 @@ class Endpoint(NamedTuple):
     @classmethod
     def from_api(cls, pod: Json) -> "Endpoint":
         spec, status = pod["spec"], pod.get("status") or {}
-        ports = {port.get("name"): port for each in spec["containers"] for port in each.get("ports") or ()}
         is_up = status.get("phase") == "Running" and status.get("podIP") and "deletionTimestamp" not in pod["metadata"]
-        address = Address(status["podIP"], ports["grpc"]["containerPort"]) if is_up and "grpc" in ports else None
+        address = Address(status["podIP"], port) if is_up and (port := grpc_port(pod)) else None
         return cls(spec.get("nodeName", ""), address)
 
 
@@ -102,13 +98,9 @@ class Agents:
         self._pods_path = f"api/v1/namespaces/{namespace}/pods"
         self._token_path = f"api/v1/namespaces/{namespace}/serviceaccounts/{service_account}/token"
         self._links: dict[str, _Link] = {}
-        self._turns = asyncio.Semaphore(CALLS_AT_ONCE)
-        self._open_calls = asyncio.Semaphore(MAX_OPEN_CALLS)
-        self._answered_at = -math.inf
+        self._turns = Turns()
         self._retired: asyncio.Queue[_Client] = asyncio.Queue()
-        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        self._tls.check_hostname, self._tls.verify_mode = False, ssl.CERT_NONE
-        self._tls.set_alpn_protocols(["h2"])
+        self._tls = unverified_tls()
         self.endpoints.on_changed.append(self._follow)
 
     @classmethod
@@ -210,7 +202,7 @@ class Agents:
         if time.monotonic() < link.rests_until:
             raise AgentFailure(link.failure)
         try:
-            async with self._turn(), asyncio.timeout(seconds):
+            async with self._turns.take(), asyncio.timeout(seconds):
                 result = await self._attempt(node, link, use)
         except (Exception, asyncio.CancelledError) as error:  # A malformed answer can fail to decode in any way.
             # Closing a channel cancels its calls in the same way as cancelling this task does.
@@ -276,38 +268,6 @@ class Agents:
             server_name=_a_name(certificate),
             timeout=3600,
         )
-
-    @contextlib.asynccontextmanager
-    async def _turn(self) -> AsyncIterator[None]:
-        """A call that hangs goes on, but gives up its turn.
-
-        While others are being answered, or the loop is late, it may only be waiting for our own CPU. More calls would
-        then make all of them miss their deadlines.
-        """
-        loop = asyncio.get_running_loop()
-        timer: asyncio.TimerHandle
-
-        def end() -> None:
-            timer.cancel()
-            self._turns.release()
-
-        def check() -> None:
-            nonlocal timer
-            now = loop.time()
-            if now - self._answered_at >= STALL_SECONDS and now - timer.when() < LATE_LOOP_SECONDS:
-                end()
-            else:
-                timer = loop.call_later(STALL_SECONDS, check)
-
-        async with self._open_calls:
-            await self._turns.acquire()
-            timer = loop.call_later(STALL_SECONDS, check)
-            try:
-                yield
-                self._answered_at = loop.time()
-            finally:
-                if not timer.cancelled():
-                    end()
 
 
 def _a_name(certificate: bytes) -> str:

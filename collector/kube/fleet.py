@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from collector.kube.admin import AdminApi
-from collector.kube.kubectl import AGENT_LABELS
+from collector.kube.agent_pods import AGENT_LABELS
 from collector.kube.ref import FIELD_MANAGER
 from collector.policy.nodes import LENDING_ANNOTATION, Node
 from collector.policy.pods import Json, Pod

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from collector.errors import UserError
+from collector.kube.agent_pods import AGENT_LABELS, grpc_port
 from collector.kube.audiences import node_audience
 
 TOKEN_SECONDS = 600  # The least that Kubernetes grants.
-AGENT_LABELS = "app.kubernetes.io/name=cgpulse,app.kubernetes.io/component=agent"
 
 _PATIENCE_SECONDS = {True: 300, False: 30}  # With and without a person who may have to log in.
 _ROLE = "Ask to be bound to the chart's viewer Role in the namespace {}."
@@ -112,10 +112,9 @@ class Kubectl:
         name = pod["metadata"]["name"]
         if not _is_running(pod):
             raise UserError(f"The agent on {node} is not running. See why: kubectl -n {namespace} describe pod {name}")
-        ports = {port.get("name"): port for each in pod["spec"]["containers"] for port in each.get("ports", ())}
-        if "grpc" not in ports:
+        if not (port := grpc_port(pod)):
             raise UserError(f"The agent's pod {name} has no port named grpc. Declare it as the chart does.")
-        return AgentPod(namespace, name, ports["grpc"]["containerPort"], pod["spec"]["serviceAccountName"])
+        return AgentPod(namespace, name, port, pod["spec"]["serviceAccountName"])
 
     def token(self, namespace: str, service_account: str, node: str) -> str:
         limits = f"--audience={node_audience(node)}", f"--duration={TOKEN_SECONDS}s"

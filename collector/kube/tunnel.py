@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import logging
 import re
-import ssl
 import subprocess
 import tempfile
 import threading
@@ -18,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from collector.errors import UserError
+from collector.kube.agent_pods import unverified_tls
 from collector.kube.kubectl import TOKEN_SECONDS, AgentPod, Kubectl
 
 log = logging.getLogger(__name__)
@@ -92,9 +92,7 @@ class _Tunnel:
         self._pod: AgentPod | None = None
         self._token_made_at = 0.0
         # The API server, not a certificate, vouches for the far end: it leads the connection into that very pod.
-        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        self._tls.check_hostname, self._tls.verify_mode = False, ssl.CERT_NONE
-        self._tls.set_alpn_protocols(["h2"])
+        self._tls = unverified_tls()
 
     def mend(self, kubectl: Kubectl) -> None:
         route = self._route
