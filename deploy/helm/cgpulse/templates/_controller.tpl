@@ -78,6 +78,28 @@ metadata:
 rules:
 {{- end }}
 
+{{/* The same within one namespace, which it also takes. */}}
+{{- define "cgpulse.featureRoleIn" -}}
+{{- $name := print (include "cgpulse.clusterName" .root) ":" .switch }}
+{{- $metadata := include "cgpulse.partMetadata" (dict "root" .root "switch" .switch "component" "controller") -}}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}
+  namespace: {{ .namespace | quote }}
+  {{- $metadata | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ quote $name }}}
+{{ include "cgpulse.controllerSubjects" .root }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}
+  namespace: {{ .namespace | quote }}
+  {{- $metadata | nindent 2 }}
+rules:
+{{- end }}
+
 {{/* Takes root and switch. */}}
 {{- define "cgpulse.webhookName" -}}
 {{ .switch }}.{{ include "cgpulse.controllerName" .root }}.{{ .root.Release.Namespace }}

@@ -42,6 +42,15 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
+{{- define "cgpulse.unprivileged" -}}
+runAsNonRoot: true
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+seccompProfile: {type: RuntimeDefault}
+capabilities:
+  drop: [ALL]
+{{- end }}
+
 {{/* Empty where samples come from cAdvisor, which needs no access to the host. */}}
 {{- define "cgpulse.readsHost" -}}
 {{- if ne (toString .Values.settings.source) "cadvisor" }}true{{ end -}}

@@ -66,11 +66,6 @@ spec:
             requests: {cpu: 25m, memory: 128Mi}
             limits: {memory: 512Mi}
           securityContext:
-            runAsNonRoot: true
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            seccompProfile: {type: RuntimeDefault}
-            capabilities:
-              drop: [ALL]
+            {{- include "cgpulse.unprivileged" $ | nindent 12 }}
 {{- end }}
 {{- end }}

@@ -1,6 +1,5 @@
 {{- if ne .Values.amplification.mode "disabled" }}
 {{- $part := dict "root" . "switch" "amplification" "component" "controller" }}
-{{- $name := print (include "cgpulse.clusterName" .) ":amplification" }}
 {{- $source := .Values.amplification.config_map | splitList "/" }}
 {{- $namespace := ternary (first $source) .Release.Namespace (eq (len $source) 2) }}
 {{- $controller := print "system:serviceaccount:" .Release.Namespace ":" (include "cgpulse.controllerName" .) }}
@@ -14,23 +13,8 @@
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   {{- end }}
 ---
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  name: {{ $name }}
-  namespace: {{ $namespace | quote }}
-  {{- include "cgpulse.partMetadata" $part | nindent 2 }}
-rules:
+{{ include "cgpulse.featureRoleIn" (merge (dict "namespace" $namespace) $part) }}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ last $source | quote }}], verbs: [list, watch]}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: {{ $name }}
-  namespace: {{ $namespace | quote }}
-  {{- include "cgpulse.partMetadata" $part | nindent 2 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ quote $name }}}
-{{ include "cgpulse.controllerSubjects" . }}
 {{- if include "cgpulse.amplifies" . }}
 ---
 {{ include "cgpulse.webhook" $part }}

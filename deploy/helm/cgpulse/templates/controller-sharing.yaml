@@ -5,31 +5,15 @@
 {{- else if has $own.namespace (list "kube-system" .Release.Namespace) }}
 {{- fail "The webhooks never see kube-system or the release's namespace. Put the group, and sharing.namespace, in another." }}
 {{- end }}
-{{- $part := dict "root" . "switch" "sharing" "component" "controller" }}
-{{- $name := print (include "cgpulse.clusterName" .) ":sharing" -}}
+{{- $part := dict "root" . "switch" "sharing" "component" "controller" -}}
 {{ include "cgpulse.featureRole" $part }}
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
 ---
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  name: {{ $name }}
-  namespace: {{ $own.namespace | quote }}
-  {{- include "cgpulse.partMetadata" $part | nindent 2 }}
-rules:
+{{ include "cgpulse.featureRoleIn" (merge (dict "namespace" $own.namespace) $part) }}
   - {apiGroups: [""], resources: [pods, limitranges], verbs: [list, watch]}
   {{- if eq $own.mode "active" }}
   - {apiGroups: [""], resources: [pods/resize], verbs: [patch]}
   {{- end }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: {{ $name }}
-  namespace: {{ $own.namespace | quote }}
-  {{- include "cgpulse.partMetadata" $part | nindent 2 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ quote $name }}}
-{{ include "cgpulse.controllerSubjects" . }}
 ---
 {{ include "cgpulse.webhook" (merge (dict "namespace" $own.namespace "sideEffects" "NoneOnDryRun") $part) }}
     objectSelector:

@@ -100,12 +100,7 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           resources: {{ toJson $own.resources }}
           securityContext:
-            runAsNonRoot: true
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            seccompProfile: {type: RuntimeDefault}
-            capabilities:
-              drop: [ALL]
+            {{- include "cgpulse.unprivileged" $ | nindent 12 }}
           volumeMounts:
             - {name: config, mountPath: /etc/cgpulse/config, readOnly: true}
             {{- with include "cgpulse.accessMounts" . | trim }}{{ nindent 12 . }}{{ end }}
