@@ -1,7 +1,5 @@
 """A fault in one of the agent's side loops costs that loop's work for a while, and nothing else."""
 
-import asyncio
-
 import pytest
 
 from collector.agent import running
@@ -12,14 +10,9 @@ from collector.runtime.filesystems import Filesystems
 from collector.runtime.network import Networks
 from collector.runtime.stats import Guests, WritableLayers
 from collector.runtime.tracker import Tracker
+from tests.support.agent import until
 
 ANY_PORT = Address("127.0.0.1", 0)
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
 
 
 @pytest.mark.parametrize(

@@ -154,11 +154,6 @@ async def test_out_of_watches_it_finds_every_cgroup_by_walking_and_names_the_lim
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return add_watch(self, path, mask)
 
-    async def until(condition):
-        async with asyncio.timeout(60):
-            while not condition():  # noqa: ASYNC110
-                await asyncio.sleep(0.05)
-
     monkeypatch.setattr(INotify, "add_watch", add_up_to_100)
     for number in range(150):
         tree.add(f"/c{number}")

@@ -32,9 +32,15 @@ def eventually(condition, timeout=30, interval=0.05):
 
 
 async def until(condition):
-    async with asyncio.timeout(30):
+    async with asyncio.timeout(60):
         while not condition():  # noqa: ASYNC110
             await asyncio.sleep(0.005)
+
+
+def open_url(url, **headers):
+    """Through no proxy."""
+    request = urllib.request.Request(url, headers=headers)
+    return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60)
 
 
 class Scrape:
@@ -67,16 +73,40 @@ class Agent:
         return self._log_file.read_text(errors="replace")
 
     def wait_until_ready(self, timeout):
-        def announced():
-            if self.process.poll() is not None:
-                raise RuntimeError(f"The agent exited with {self.process.returncode}:\n{self.log}")
-            return re.search(r"HTTP on (\S+), gRPC on (\S+)\.\n", self.log)
+        self.http, self.grpc = self._announced(r"HTTP on (\S+), gRPC on (\S+)\.\n", timeout)
 
-        self.http, self.grpc = eventually(announced, timeout, 0.02).groups()
+    def _announced(self, pattern, timeout):
+        def search():
+            if self.process.poll() is not None:
+                raise RuntimeError(f"It exited with {self.process.returncode}:\n{self.log}")
+            return re.search(pattern, self.log)
+
+        return eventually(search, timeout, 0.02).groups()
+
+    @classmethod
+    @contextlib.contextmanager
+    def running(cls, argv, timeout, *, shows_log=True, expects_traceback=False, **popen):
+        """Gives it once it is ready."""
+        with tempfile.TemporaryDirectory() as folder:
+            log_file = Path(folder, "log")
+            with log_file.open("wb") as log:
+                process = subprocess.Popen(argv, stdout=log, stderr=log, **popen)
+            program = cls(process, log_file)
+            try:
+                program.wait_until_ready(timeout)
+                yield program
+            finally:
+                process.send_signal(signal.SIGCONT)
+                process.terminate()
+                try:
+                    process.wait(30)
+                finally:
+                    process.kill()
+                    print(program.log if shows_log else "", end="", file=sys.stderr)
+            assert expects_traceback or "Traceback" not in program.log
 
     def open(self, path, **headers):
-        request = urllib.request.Request(f"http://{self.http}{path}", headers=headers)
-        return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60)
+        return open_url(f"http://{self.http}{path}", **headers)
 
     def get(self, path, **headers):
         with self.open(path, **headers) as response:
@@ -94,20 +124,5 @@ def run_agent(*arguments, prefix=(), command=CGPULSE, timeout=120, finds_runtime
         defaults = ["--http=127.0.0.1:0", "--grpc=127.0.0.1:0", f"--state-dir={folder}/state"]
         defaults += [] if finds_runtime else ["--cri-socket=none"]
         defaults.append("--no-watch-pods")  # If the tests run in a pod, its cluster is not theirs.
-        log_file = Path(folder, "log")
-        with log_file.open("wb") as log:
-            argv = [*prefix, command, "run", *defaults, *map(str, arguments)]
-            process = subprocess.Popen(argv, stdout=log, stderr=log, **popen)
-        agent = Agent(process, log_file)
-        try:
-            agent.wait_until_ready(timeout)
+        with Agent.running([*prefix, command, "run", *defaults, *map(str, arguments)], timeout, **popen) as agent:
             yield agent
-        finally:
-            process.send_signal(signal.SIGCONT)
-            process.terminate()
-            try:
-                process.wait(30)
-            finally:
-                process.kill()
-                print(agent.log, end="", file=sys.stderr)
-        assert "Traceback" not in agent.log

@@ -5,14 +5,13 @@ import json
 import os
 import signal
 import subprocess
-import urllib.request
 import uuid
 from pathlib import Path
 
 import psutil
 
 from collector.sampling.mounts import find_hierarchies
-from tests.support.agent import Scrape, eventually, run_agent
+from tests.support.agent import Scrape, eventually, open_url, run_agent
 from tests.support.cgroups import CGROUP_ROOT, Cgroup
 
 KUBELET = "http://127.0.0.1:10255"
@@ -27,7 +26,7 @@ def kubectl(*arguments, stdin=None):
 
 
 def fetch(url):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=60) as response:
+    with open_url(url) as response:
         return response.read().decode()
 
 

@@ -4,12 +4,8 @@ import contextlib
 import json
 import os
 import re
-import signal
 import ssl
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 from tests.support.access import get
 from tests.support.agent import CGPULSE, Agent, Scrape, eventually
@@ -23,40 +19,18 @@ NODE_STATUS = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"
 
 class Replica(Agent):
     def wait_until_ready(self, timeout):
-        def announced():
-            if self.process.poll() is not None:
-                raise RuntimeError(f"The controller exited with {self.process.returncode}:\n{self.log}")
-            return re.search(r"HTTP on (\S+), webhooks on (\S+)\.\n(?s:.*) Ready\.\n", self.log)
-
-        self.http, self.webhook = eventually(announced, timeout, 0.02).groups()
+        self.http, self.webhook = self._announced(r"HTTP on (\S+), webhooks on (\S+)\.\n(?s:.*) Ready\.\n", timeout)
 
     @property
     def is_leader(self):
         return self.scrape().value("cgpulse_controller_leader") == 1
 
 
-@contextlib.contextmanager
 def run_controller(*arguments, program=None, expects_traceback=False, shows_log=True):
     """Gives a replica once it is ready. `program` is a module that runs the command with features of its own."""
     command = [sys.executable, "-m", program] if program else [CGPULSE, "controller"]
-    with tempfile.TemporaryDirectory() as folder:
-        log_file = Path(folder, "log")
-        with log_file.open("wb") as log:
-            argv = [*command, "--http=127.0.0.1:0", "--webhook=127.0.0.1:0", *map(str, arguments)]
-            process = subprocess.Popen(argv, stdout=log, stderr=log, cwd=PROJECT)
-        replica = Replica(process, log_file)
-        try:
-            replica.wait_until_ready(60)
-            yield replica
-        finally:
-            process.send_signal(signal.SIGCONT)
-            process.terminate()
-            try:
-                process.wait(30)
-            finally:
-                process.kill()
-                print(replica.log if shows_log else "", end="", file=sys.stderr)
-        assert expects_traceback or "Traceback" not in replica.log
+    argv = [*command, "--http=127.0.0.1:0", "--webhook=127.0.0.1:0", *map(str, arguments)]
+    return Replica.running(argv, 60, shows_log=shows_log, expects_traceback=expects_traceback, cwd=PROJECT)
 
 
 class LabController:

@@ -9,12 +9,11 @@ import sys
 import tempfile
 import urllib.error
 import urllib.parse
-import urllib.request
 from pathlib import Path
 
 import psutil
 
-from tests.support.agent import eventually
+from tests.support.agent import eventually, open_url
 
 
 class Prometheus:
@@ -29,7 +28,7 @@ class Prometheus:
         """Pairs of labels and value. Empty also while it is starting."""
         url = f"http://{self.address}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"
         try:
-            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=60) as response:
+            with open_url(url) as response:
                 return [(row["metric"], float(row["value"][1])) for row in json.load(response)["data"]["result"]]
         except urllib.error.HTTPError as error:
             if error.code == 503:
