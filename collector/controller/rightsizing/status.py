@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 from collector.controller.rightsizing.objects import Autoscaler
 from collector.policy.pods import Json, api_time
 from collector.policy.resources import RESOURCES, Resource, Stated, format_amount
-from collector.policy.rightsizing.estimators.oom import Oom
-from collector.policy.rightsizing.manager import Recommendation, Target
+from collector.policy.rightsizing.manager import BUILT_IN, Recommendation, Target
 from collector.policy.rightsizing.resize import Goal, LimitGuards
 
 OWN_CONDITIONS = ("Ready", "RecommendationProvided", "ResourcesLeftAlone", "Conflict", "FieldsIgnored")
@@ -60,7 +59,7 @@ def published_goals(autoscaler: Autoscaler) -> dict[str, Goal]:
                     "the status",
                     "recommended",
                     urgent_below=urgent[resource] or 0,
-                    only_raises=_answered_by(status, entry["containerName"], resource) == {Oom.type},
+                    only_raises=_is_from_urgent_alone(status, entry["containerName"], resource),
                 )
                 for resource in policy.controlled_resources
                 if (amount := target[resource])
@@ -70,13 +69,14 @@ def published_goals(autoscaler: Autoscaler) -> dict[str, Goal]:
     return goals
 
 
-def _answered_by(status: Json, container: str, resource: Resource) -> set[str]:
-    return {
+def _is_from_urgent_alone(status: Json, container: str, resource: Resource) -> bool:
+    types = {
         estimator.get("type")
         for estimator in status.get("currentEstimators") or ()
         for entry in (estimator.get("recommendation") or {}).get("containerRecommendations") or ()
         if entry.get("containerName") == container and resource in (entry.get("target") or ())
     }
+    return bool(types) and all(each in BUILT_IN and BUILT_IN[each].is_urgent for each in types)
 
 
 def quantities(amounts: Stated) -> dict[str, str]:

@@ -5,6 +5,7 @@ import time
 import pytest
 
 from collector.controller.rightsizing.evictor import Evictor
+from collector.policy.rightsizing.estimators.proportional import Proportional
 from tests.support.agent import until
 from tests.support.autoscalers import AT_ONCE, OVERSIZED, autoscaler, proportional, replica, workload
 from tests.support.fake_cluster import merged
@@ -41,6 +42,16 @@ async def test_an_oom_kill_alone_makes_no_new_pod_smaller(shop, days, size):
         await until(lambda: shop.admitted_size(NEW)[1] == 2458)
         await shop.passes()
         await until(lambda: shop.admitted_size(cured)[1] == size)
+
+
+async def test_no_other_urgent_estimator_alone_makes_a_new_pod_smaller(shop, monkeypatch):
+    monkeypatch.setattr(Proportional, "is_urgent", True)
+    shop.deploy()
+    shop.autoscale(autoscaler("web", "Initial", proportional()))
+    small = replica("web", "new", None, container("app", requests={"memory": "300Mi"}))
+    async with shop.running():
+        await until(lambda: shop.admitted_size(small)[1] == 1024)
+        assert shop.admitted_size(NEW)[1] == 2048
 
 
 @pytest.mark.parametrize("kind", ["StatefulSet", "DaemonSet", "ReplicaSet", "Job", "CronJob"])

@@ -63,7 +63,7 @@ spec:
                     type: object
                     properties:
                       type:
-                        description: Calibrated, Percentile, OOM, Proportional, or the name of an external estimator.
+                        description: A built-in estimator, such as Calibrated or Percentile, or the name of an external one.
                         type: string
                       priority: {type: integer}
                       config:
