@@ -11,7 +11,7 @@ C_FILES := $(wildcard csrc/*.[ch] tests/c/*.[ch])
 # Container images often set it. The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run build dev test test-c test-lab test-all parity-v2 bench lint format lock manifests clean
+.PHONY: run build dev test test-c test-lab test-all soak parity-v2 bench lint format lock manifests clean
 
 run: build
 	$(BIN)/cgpulse run $(ARGS)
@@ -41,7 +41,11 @@ test-lab: dev
 
 # The quick tests come first, while the cluster starts and its image is built.
 test-all:
-	$(MAKE) test-lab PARTS='test host guest lint test-c cluster race'
+	$(MAKE) test-lab PARTS='test host guest lint test-c cluster race soak'
+
+# 30 minutes in the lab under load and faults. ARGS may be --short or --minutes N.
+soak:
+	SOAK_ARGS='$(ARGS)' $(MAKE) test-lab PARTS=soak
 
 # Slow, so only on request: the lab's cluster inside an emulated cgroup v2 kernel. Needs root.
 parity-v2: dev

@@ -16,7 +16,11 @@ from tests.support.cgroups import CGROUP_ROOT, Cgroup
 
 KUBELET = "http://127.0.0.1:10255"
 IMAGE = "lab/busybox:1"
-_PROBES = {"kube-apiserver": ("kubectl", "get", "--raw=/readyz"), "containerd": ("ctr", "version")}
+_PROBES = {
+    "kube-apiserver": ("kubectl", "get", "--raw=/readyz"),
+    "containerd": ("ctr", "version"),
+    "kubelet": ("curl", "--fail", "--noproxy", "*", f"{KUBELET}/healthz"),
+}
 
 
 def kubectl(*arguments, stdin=None):
@@ -47,7 +51,7 @@ def stopped(name):
 
 @contextlib.contextmanager
 def killed(name):
-    """The node's kube-apiserver or containerd is dead meanwhile, and answers again afterwards."""
+    """The node's kube-apiserver, containerd or kubelet is dead meanwhile, and answers again afterwards."""
     state = Path(os.environ["KUBECONFIG"]).parent
     pid_file, hold = state / f"{name}.pid", state / f"{name}.hold"
     assert pid_file.exists(), f"This cluster cannot restart {name}. Start it with tests/lab/bin/minicluster."

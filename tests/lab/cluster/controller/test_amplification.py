@@ -9,12 +9,12 @@ import pytest
 from inotify_simple import INotify, flags
 
 from collector.policy.amplified_status import AMPLIFIED_ANNOTATION, RATIO_ANNOTATION
-from collector.policy.node_configs import AMPLIFICATION_KEY, NORMALIZATION_KEY
 from collector.policy.nodes import NORMALIZATION_ANNOTATION, RAW_ALLOCATABLE_ANNOTATION, Node
 from collector.policy.normalization import CPU_INFO_ANNOTATION, CpuInfo
 from collector.policy.pods import Pod
 from collector.policy.resources import Stated
 from tests.support.agent import eventually
+from tests.support.amplification import ratios
 from tests.support.autoscalers import autoscaler, proportional, workload
 from tests.support.callers import ADMITTED, Caller
 from tests.support.cluster import PodCgroup, container, kubectl, pod
@@ -25,25 +25,10 @@ from tests.support.lending import advertise, lent
 ON_THE_NODE = {"nodeSelector": {"kubernetes.io/hostname": "lab"}}
 STEADY_SECONDS = 60
 QUOTA_PER_MILLICORE = 80  # Normalized by 1.25.
-MODEL_FIELDS = ("baseRatio", "hyperThreadEnabledRatio", "turboEnabledRatio", "hyperThreadTurboEnabledRatio")
 
 
 def lab():
     return Node.from_api(json.loads(kubectl("get", "node/lab", "-ojson")))
-
-
-@contextlib.contextmanager
-def ratios(release, model):
-    data = {
-        AMPLIFICATION_KEY: {"enable": True, "resourceAmplificationRatio": {"cpu": 1.5, "memory": 1.2}},
-        NORMALIZATION_KEY: {"enable": True, "ratioModel": {model: dict.fromkeys(MODEL_FIELDS, 1.25)}},
-    }
-    literals = (f"--from-literal={key}={json.dumps(value)}" for key, value in data.items())
-    release.namespace.kubectl("create", "configmap", "cgpulse-amplification", *literals)
-    try:
-        yield
-    finally:
-        release.namespace.kubectl("delete", "configmap", "cgpulse-amplification")
 
 
 @contextlib.contextmanager
