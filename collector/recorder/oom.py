@@ -74,6 +74,7 @@ class OomWatch:
         self._last_look_ns = 0
         self._ledgers: dict[Target, _Ledger] = {}
         self._doubted: set[Target] = set()
+        self._unnamed: list[tuple[Kill, int]] = []  # With when each was found.
         # Apart, so that a storm of other cgroups does not hide a container's kill.
         self._container_deaths: deque[_Death] = deque(maxlen=MAX_ENDED_RINGS)
         self._other_deaths: deque[_Death] = deque(maxlen=MAX_ENDED_RINGS)
@@ -81,7 +82,7 @@ class OomWatch:
 
     @property
     def has_open_questions(self) -> bool:
-        return bool(self._doubted) or any(death.exit is None for death in self._container_deaths)
+        return bool(self._doubted or self._unnamed) or any(death.exit is None for death in self._container_deaths)
 
     async def new_kills(self) -> list[Kill]:
         if unanswered := [death for death in self._container_deaths if death.exit is None]:
@@ -93,7 +94,18 @@ class OomWatch:
             while deaths and deaths[0].at_ns < oldest_ns and not deaths[0].target.handle:
                 deaths.popleft()
         self._last_look_ns = now_ns
-        return kills
+        return self._once_named(kills, now_ns)
+
+    def _once_named(self, kills: list[Kill], now_ns: int) -> list[Kill]:
+        """Holds back a kill that was found before the runtime named its pod, or it would count under a bare path."""
+        found, self._unnamed, ready = [*self._unnamed, *((kill, now_ns) for kill in kills)], [], []
+        for kill, found_ns in found:
+            names = kill.target.identity
+            if self._ask_exit and names.pod_uid and not names.pod and now_ns - found_ns < ASK_RUNTIME_FOR_NS:
+                self._unnamed.append((kill, found_ns))
+            else:
+                ready.append(kill)
+        return ready
 
     async def _ask(self, death: _Death) -> None:
         assert self._ask_exit

@@ -24,4 +24,6 @@ async def ask_exit(cri: Cri, targets: Targets, container: Target) -> Exit | None
             container.parent.identity, container=status.metadata.name, container_id=status.id, image=status.image.image
         )
         targets.identify(container, Kind.CONTAINER, names)
+    if not container.identity.pod and (pod := container.parent) and pod.kind is Kind.POD and not pod.ended_ns:
+        return None  # Its pod is about to be named, and this is the container's only chance.
     return Exit(status.exit_code, status.reason == "OOMKilled") if status.state == pb.CONTAINER_EXITED else None

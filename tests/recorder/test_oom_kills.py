@@ -106,6 +106,21 @@ async def test_a_storm_of_other_cgroups_takes_neither_a_containers_kill_nor_its_
     node.close()
 
 
+@pytest.mark.parametrize("gets_name", [True, False])
+async def test_a_kill_that_is_found_before_its_container_has_a_name_waits_a_while_for_it(node, gets_name):
+    web = node.add_container("web")
+    await node.run(1)
+    target = node.targets.cgroups[web.path]
+    names = target.identity
+    node.targets.identify(target, target.kind, targets.Identity(pod_uid=names.pod_uid))
+    node.kill(web)
+    await node.run(4)
+    if gets_name:
+        node.targets.identify(target, target.kind, names)
+    await node.run(20)
+    assert node.kills() == {"web" if gets_name else web.path: 1}
+
+
 async def test_a_kill_below_a_container_is_the_containers(node):
     node.add_container("web")
     inner = node.add("/web/1/inner")
