@@ -208,7 +208,9 @@ def nothing_is_lent_twice(record):
     wrongs = {f"{each}" for each in record.books if max(each.offered, each.placed) + each.online > each.real}
     wrongs |= {f"a quota of {quota} for {lent}" for quota, lent in record.borrowed_quotas if not 0 < quota <= lent}
     most = max(((each.offered + each.online) / each.real for each in record.books), default=0)
-    figure = f"at most {most:.0%} of the real node in {len(record.books)} looks; {len(record.borrowed_quotas)} quotas"
+    figure = f"at most {most:.0%} of the real node in {len(record.books)} looks"
+    quotas = [quota for quota, _ in record.borrowed_quotas]
+    figure += f"; the borrower's quota from {min(quotas, default=0)} to {max(quotas, default=0)}"
     return _verdict(lending and record.borrowed_quotas, figure, sorted(wrongs))
 
 
