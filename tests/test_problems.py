@@ -1,11 +1,15 @@
 """A fault in one of the agent's side loops costs that loop's work for a while, and nothing else."""
 
+import asyncio
+
 import pytest
 
 from collector.agent import running
 from collector.config import Address, Settings
 from collector.loops import problems
 from collector.recorder.recorder import Recorder
+from collector.runtime import catalog
+from collector.runtime.cri import CriError
 from collector.runtime.filesystems import Filesystems
 from collector.runtime.network import Networks
 from collector.runtime.stats import Guests, WritableLayers
@@ -52,3 +56,26 @@ async def test_a_loop_that_fails_is_reported_and_started_again(tree, tmp_path, m
         await session.wait_for_sweep(session.sampler.sequence() + 1)
     assert "unforeseen" in caplog.text
     assert "is started again" in caplog.text
+
+
+async def test_a_loop_that_is_cancelled_by_accident_is_reported_and_started_again(monkeypatch):
+    monkeypatch.setattr(problems, "RESTART_SECONDS", 0)
+    known, turns = problems.Problems(), []
+
+    async def loop():
+        turns.append(None)
+        if len(turns) == 1:
+            asyncio.current_task().cancel()
+            await asyncio.sleep(1)
+
+    await known.keep_running("names", loop)
+    assert (len(turns), "CancelledError" in known.messages()[0]) == (2, True)
+
+
+async def test_a_call_to_the_runtime_that_fails_does_not_leave_the_loop_for_names_marked_as_cancelled():
+    async def learn(item):
+        raise CriError
+
+    with pytest.raises(CriError):
+        await catalog._for_each([1], learn)
+    assert not asyncio.current_task().cancelling()

@@ -35,8 +35,10 @@ class Problems:
         while True:
             recovery = asyncio.get_running_loop().call_later(RECOVERED_AFTER_SECONDS, self.clear, job)
             try:
-                return await loop()
-            except Exception as error:
+                return await asyncio.ensure_future(loop())  # A fresh task: a failed TaskGroup can spoil its own.
+            except (Exception, asyncio.CancelledError) as error:
+                if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
+                    raise
                 if job not in self._messages:
                     log.exception("A fault in %s:", job)
                 self.report(

@@ -111,7 +111,12 @@ async def _for_each(items: Iterable[Item], learn: Callable[[Item], Awaitable[Non
         with contextlib.suppress(RefusedError):
             await learn(item)
 
-    with first_error(CriError):
+    async def attempt_all() -> None:
         async with asyncio.TaskGroup() as group:
             for item in items:
                 group.create_task(attempt(item))
+
+    # Before Python 3.13 a group that fails leaves its task marked as cancelled, and on Debian 12's 3.11.2 that task's
+    # next timeout then ends it.
+    with first_error(CriError):
+        await asyncio.create_task(attempt_all())
