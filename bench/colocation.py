@@ -36,7 +36,7 @@ from tests.support.colocated import colocated_node, quota_of, weigh
 CORES = os.cpu_count()
 DEFAULTS = Colocation()
 LENT = 800  # To each of as many borrowers as there are cores: all that the quiet server leaves.
-AGENT_REQUEST = 25  # The chart's, which gives the agent its weight.
+AGENT_REQUEST = 100  # The chart's while it lends, which gives the agent its weight.
 BORROWERS = 10
 
 

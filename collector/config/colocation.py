@@ -80,6 +80,9 @@ class Colocation(msgspec.Struct, frozen=True, kw_only=True):
     throttle_hold: Annotated[float, About(WAIT, "How long a throttle outlasts the shortage of CPU.")] = (
         throttle.DEFAULTS.hold
     )
+    surge_margin: Annotated[
+        Fraction, About(PERCENT, "The share of a sudden rise in online CPU that is kept free on top of it.")
+    ] = Fraction(throttle.DEFAULTS.surge_margin)
     throttle_steps: Annotated[int, About(count_between(1, 100), "The throttle's steps from nothing to all.")] = (
         throttle.DEFAULTS.steps
     )
@@ -122,7 +125,9 @@ class Colocation(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def for_throttle(self) -> throttle.ThrottleSettings:
-        return replace(throttle.DEFAULTS, steps=self.throttle_steps, hold=self.throttle_hold)
+        return replace(
+            throttle.DEFAULTS, steps=self.throttle_steps, hold=self.throttle_hold, surge_margin=float(self.surge_margin)
+        )
 
     @property
     def for_eviction(self) -> eviction.EvictionSettings:

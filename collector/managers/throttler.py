@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from collector.actuator.actuator import Actuator, Decision
 from collector.loops.pacing import TokenBucket
 from collector.managers.view import Borrower, View
-from collector.policy.throttle import UNTHROTTLED, Throttle, ThrottleSettings, next_throttle
+from collector.policy.throttle import UNTHROTTLED, Throttle, ThrottleSettings, next_throttle, next_usual, room_in_surge
 from collector.sampling.layout import SECOND
 from collector.sampling.metrics import BY_NAME
 from collector.series import windows
@@ -35,6 +35,7 @@ class Throttler:
         self._has_borrowers = asyncio.Event()
         self._total = 0
         self._ceiling: int | None = None
+        self._usual: float | None = None
         self._cpus: list[int] = []  # For each target after the node: its exclusive CPUs, or 0 for a borrower.
         self._selection = windows.select([_CPU], [])
         self._sequence = 0
@@ -50,6 +51,7 @@ class Throttler:
         self._ceiling = self._view.ceiling.amounts.cpu
         if not borrowers:
             self._has_borrowers.clear()
+            self._usual = None
             self._move_to(UNTHROTTLED)
             return
         self._cpus = [*[0] * len(borrowers), *pinned.values()]
@@ -84,8 +86,11 @@ class Throttler:
             return
         for cpus, cores in zip(self._cpus, others, strict=True):
             node += max(0, cpus - (cores or 0)) if cpus else -(cores or 0)
-        room = max(0, self._ceiling - max(0, round(1000 * node)))
-        self._move_to(next_throttle(self.throttle, room, self._total, self._samples[0][0] / SECOND, self._settings))
+        online, now, settings = max(0, round(1000 * node)), self._samples[0][0] / SECOND, self._settings
+        usual = online if self._usual is None else self._usual
+        self._usual = next_usual(usual, online, now - before[0][0] / SECOND, settings)
+        room = room_in_surge(self._ceiling, online, usual, settings)
+        self._move_to(next_throttle(self.throttle, room, self._total, now, settings))
 
     def _move_to(self, throttle: Throttle) -> None:
         has_moved, self.throttle = throttle.step != self.throttle.step, throttle

@@ -1,5 +1,6 @@
 """The share of their lent CPU that borrowers may use. It is evaluated on every sweep, so it keeps to integers."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
@@ -13,6 +14,8 @@ from collector.policy.pods import Pod
 class ThrottleSettings:
     steps: int = 20  # The factor is a multiple of 1 / steps.
     hold: float = 2  # Seconds. Each burst of online load costs batch work this much more.
+    surge_margin: float = 1  # The share of a rise in online usage that is kept free on top of it.
+    surge_seconds: float = 10  # The time in which a rise becomes usual.
 
 
 DEFAULTS = ThrottleSettings()
@@ -59,6 +62,16 @@ UNTHROTTLED = Throttle()
 def running_lent_cpu(pods: Iterable[Pod]) -> int:
     """The `total` for `next_throttle`, which changes only when the pods do."""
     return sum(container.lent_limits.cpu for _, container in running_containers(pods))
+
+
+def next_usual(usual: float, online: int, seconds: float, settings: ThrottleSettings = DEFAULTS) -> float:
+    """A moving mean of online usage, after so many seconds at `online`."""
+    return online + (usual - online) * math.exp(-seconds / settings.surge_seconds)
+
+
+def room_in_surge(ceiling: int, online: int, usual: float, settings: ThrottleSettings = DEFAULTS) -> int:
+    """The `room` for `next_throttle`. Steady usage gets no margin, or what was lent could never be used."""
+    return max(0, ceiling - online - round(settings.surge_margin * max(0, online - usual)))
 
 
 def next_throttle(

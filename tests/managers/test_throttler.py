@@ -20,7 +20,7 @@ from tests.support import objects
 class Rig:
     """4 cores are under the ceiling, and all 4 are lent to one borrower."""
 
-    def __init__(self, node, folder):
+    def __init__(self, node, folder, surge_margin=0):
         self.node = node
         self.used = {"/batch": 0, "/pinned": 0, "/": 0}
         self._write()
@@ -31,7 +31,8 @@ class Rig:
         )
         self.events = EventLog(folder, node.sampler, "node-1", session.problems)
         actuator = Actuator(self.events, CollectorRegistry(), is_dry_run=False)
-        self.throttler = Throttler(self.view, actuator, ThrottleSettings(hold=1), lambda: None)
+        settings = ThrottleSettings(hold=1, surge_margin=surge_margin)
+        self.throttler = Throttler(self.view, actuator, settings, lambda: None)
         pod = objects.pod("job", objects.container(lent_cpu=4000))
         self.borrowers = [Borrower(cgroups["/batch"], pod, pod.containers[0])]
 
@@ -60,6 +61,13 @@ def test_one_sweep_of_online_use_throttles_and_the_borrowers_own_use_does_not(ri
     assert rig.run(online=2.5, batch=1.5) == Fraction(7, 20)
     assert rig.run(9, batch=1.4) == Fraction(7, 20)
     assert rig.run(2, batch=1.4) == 1
+
+
+def test_a_surge_gets_a_margin_that_fades_as_it_becomes_usual(node, tmp_path):
+    rig = Rig(node, tmp_path / "events", surge_margin=ThrottleSettings().surge_margin)
+    assert rig.run(3, online=0.9) == Fraction(3, 4)
+    assert rig.run(online=1.9) == Fraction(1, 4)
+    assert rig.run(400, online=1.9) == Fraction(1, 2)
 
 
 def test_exclusive_cpus_count_as_used_however_idle(rig):

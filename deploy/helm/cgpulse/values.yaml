@@ -118,7 +118,7 @@ prometheusRule:
 
 resources:
   requests:
-    cpu: 25m
+    # Unless you set cpu, it is 25m, and 100m while colocation is active: the agent must get to run during a surge.
     memory: 160Mi
   # No CPU limit: a throttled sampler is late just when the node is busy.
   limits:

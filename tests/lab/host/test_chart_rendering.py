@@ -87,6 +87,14 @@ def test_with_a_shared_token_and_no_watch_the_agent_has_no_access_to_the_api_and
     assert settings_of(rendered, tmp_path).tls_self_signed
 
 
+@pytest.mark.parametrize(
+    ("mode", "given", "cpu"), [("dry-run", {}, "25m"), ("active", {}, "100m"), ("active", {"cpu": "40m"}, "40m")]
+)
+def test_an_agent_that_lends_requests_more_cpu_unless_told_otherwise(mode, given, cpu):
+    (agent,) = pod_of(render(colocation={"mode": mode}, resources={"requests": given}))["spec"]["containers"]
+    assert agent["resources"]["requests"] == {"cpu": cpu, "memory": "160Mi"}
+
+
 def test_values_reach_the_agent_as_given(tmp_path):
     rendered = render(**EVERYTHING)
     settings = settings_of(rendered, tmp_path)

@@ -76,7 +76,8 @@ spec:
             failureThreshold: 4
           terminationMessagePolicy: FallbackToLogsOnError
           resources:
-            {{- toYaml .Values.resources | nindent 12 }}
+            {{- $cpu := include "cgpulse.lends" . | empty | ternary "25m" "100m" }}
+            {{- mergeOverwrite (dict "requests" (dict "cpu" $cpu)) .Values.resources | toYaml | nindent 12 }}
           securityContext:
             privileged: false
             allowPrivilegeEscalation: false

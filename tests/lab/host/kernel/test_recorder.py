@@ -3,6 +3,8 @@
 import re
 import signal
 
+import pytest
+
 from collector.client import Selector
 from tests.support.agent import eventually
 from tests.support.cgroups import SPIN
@@ -17,6 +19,7 @@ def kills_below(agent, pod):
     return {each.labels["id"]: each.value for each in found if each.value and each.labels["id"].startswith(pod.path)}
 
 
+@pytest.mark.race  # On v1 its witness is the machine's count of kills, which other tests would raise.
 def test_each_kill_counts_once_whether_its_cgroup_goes_at_once_or_stays(agent, client, pod):
     def kill_in(name):
         victim = pod.child(name)
