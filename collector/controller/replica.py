@@ -68,9 +68,11 @@ async def _warm_up(health: Health, assembly: Assembly) -> None:
     while not health.check_readiness():  # noqa: ASYNC110
         await asyncio.sleep(0.1)
     log.info("Ready.")
-    while not assembly.mirrors.is_listed():  # noqa: ASYNC110
-        await asyncio.sleep(1)
-    gc.freeze()  # A search of the mirrors for cycles would hold up the webhooks.
+    while True:
+        gc.freeze()  # A search of the mirrors for cycles would hold up the webhooks, also while they fill.
+        if assembly.mirrors.is_listed():
+            return
+        await asyncio.sleep(0.1)
 
 
 async def _serve(settings: ControllerSettings, features: Mapping[str, str]) -> None:
