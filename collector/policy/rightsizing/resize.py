@@ -114,7 +114,7 @@ def _decide(container: Container, resource: Resource, goal: Goal, qos: QosClass,
             lowest, why = goal.guards.lowest(resource, limit)
             # A guard holds a falling limit up, but does not turn a decrease into an increase.
             new_limit = max(scaled, request, min(lowest, limit) if request < current or scaled == limit else lowest)
-            note = f"; the limit is kept at {describe(resource, new_limit)} by {why}" if new_limit > scaled else ""
+            note = f"; the limit is kept at {describe(resource, new_limit)} ({why})" if new_limit > scaled else ""
             request = new_limit if qos == "Guaranteed" else request
     is_urgent = current < min(target.urgent_below, request)
     # A guard may shorten a step so that it is not worth making, but does not make one worth it.
