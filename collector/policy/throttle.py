@@ -13,8 +13,8 @@ from collector.policy.pods import Pod
 @dataclass(frozen=True, slots=True)
 class ThrottleSettings:
     steps: int = 20  # The factor is a multiple of 1 / steps.
-    hold: float = 2  # Seconds. Each burst of online load costs batch work this much more.
-    surge_margin: float = 1  # The share of a rise in online usage that is kept free on top of it.
+    hold: float = 1  # Seconds. Each burst of online load costs batch work this much more.
+    surge_margin: float = 0.5  # The share of a rise in online usage that is kept free on top of it.
     surge_seconds: float = 10  # The time in which a rise becomes usual.
 
 

@@ -66,7 +66,7 @@ def test_one_sweep_of_online_use_throttles_and_the_borrowers_own_use_does_not(ri
 def test_a_surge_gets_a_margin_that_fades_as_it_becomes_usual(node, tmp_path):
     rig = Rig(node, tmp_path / "events", surge_margin=ThrottleSettings().surge_margin)
     assert rig.run(3, online=0.9) == Fraction(3, 4)
-    assert rig.run(online=1.9) == Fraction(1, 4)
+    assert rig.run(online=1.9) == Fraction(2, 5)
     assert rig.run(400, online=1.9) == Fraction(1, 2)
 
 
