@@ -88,13 +88,13 @@ def test_the_throttle_stays_while_blind_and_needs_no_borrowers():
     assert next_throttle(throttle, 0, 0, now=500).factor == 1
 
 
-def test_the_throttle_is_the_lowest_factor_of_the_last_two_seconds(rng):
+def test_the_throttle_is_the_lowest_factor_of_the_last_second(rng):
     throttle, factors = UNTHROTTLED, []
     for tick in range(300):
         room = rng.choice([5000, 5000, rng.randint(0, 5000)])
         factors.append(min(Fraction(room * 20 // 4000, 20), 1))
         throttle = next_throttle(throttle, room, 4000, now=tick / 8)
-        assert throttle.factor == min(factors[-16:])
+        assert throttle.factor == min(factors[-8:])
 
 
 def test_c9_priority_then_usage_then_start_time():
