@@ -97,5 +97,5 @@ def temporary_release(image, state_dir):
             yield release
         finally:
             remove_releases(namespace, "cgpulse")
-            if "rightsizing" in release.values:  # They outlive the release, and would keep the next one out.
-                kubectl("delete", "crd", "--ignore-not-found", *RIGHTSIZING_CRDS)
+            # They outlive the release, and would keep the next one out.
+            kubectl("delete", "crd", "--ignore-not-found", *RIGHTSIZING_CRDS)

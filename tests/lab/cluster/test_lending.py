@@ -139,7 +139,7 @@ def test_a_sudden_surge_evicts_a_borrower_without_waiting_out_any_grace(namespac
         leave_room(agent, 1300)
         namespace.kubectl("exec", "web", "--", "dd", "if=/dev/zero", "of=/heap/held", "bs=1M", "count=1300")
 
-        (reason,) = eventually(lambda: decisions(agent, "eviction"))
+        reason = eventually(lambda: decisions(agent, "eviction"))[0]  # A kill follows if it is slow to end.
         assert "would run out" in reason or "is available" in reason
         namespace.wait("delete", "pod/job")
         assert staying(namespace) == {"web"}

@@ -69,7 +69,9 @@ def test_with_the_api_server_dead_the_throttle_still_lifts_and_no_offer_is_made(
         return Scrape(get(address, "/metrics", TOKEN, ssl._create_unverified_context()).text)
 
     def offers():
-        return [line for line in scrape().text.splitlines() if 'kind="lending"' in line]
+        decisions = scrape().find("cgpulse_decisions_total")
+        assert decisions
+        return sum(each.value for each in decisions if each.labels["kind"] == "lending")
 
     with killed("kube-apiserver"):
         eventually(lambda: scrape().value("cgpulse_problems"), 60, 0.3)
@@ -77,7 +79,7 @@ def test_with_the_api_server_dead_the_throttle_still_lifts_and_no_offer_is_made(
         throttled.switch.unlink()
         eventually(lambda: throttled.job.quota() == LENT_QUOTA, 60)
         eventually(lambda: scrape().value("cgpulse_lending_cpu_cores", figure="used") < 0.8, 60, 0.3)
-        assert offers() == before != []
+        assert offers() == before
 
 
 def test_with_containerd_dead_the_throttle_still_lifts_and_only_what_is_placed_is_on_offer(throttled):

@@ -1,14 +1,12 @@
 """Each way of taking an active release away either strands nothing, or is refused with the cure."""
 
 import contextlib
-import importlib.util
 import json
 import re
 import subprocess
 
 import pytest
 
-from collector.controller.feature import FEATURES
 from collector.policy.node_configs import NORMALIZATION_KEY
 from collector.policy.nodes import LENDING_ANNOTATION, RESERVE_ANNOTATIONS
 from collector.policy.resources import PROFILES
@@ -136,7 +134,7 @@ def test_an_upgrade_that_ends_the_controllers_switches_leaves_raw_nodes_and_no_c
     release.apply(
         amplification={"mode": "active"},
         sharing={"mode": "active", "namespace": namespace.name, "labels": {"app": "probe"}},
-        rightsizing={"mode": "active" if importlib.util.find_spec(FEATURES["rightsizing"]) else "disabled"},
+        rightsizing={"mode": "active"},
         controller={"replicas": 1},
     )
     namespace.wait("condition=Ready", "pod/web")
