@@ -88,7 +88,8 @@ class Minutes:
         is_measured = ~np.isnan(rows[[INDEX["cpu_mean_cores"], INDEX["memory_peak_bytes"]]]).all(axis=0)
         is_measured |= rows[INDEX["oom_kills"]] > 0
         subjects = [subject for subject, counts in zip(self._subjects, is_measured.tolist(), strict=True) if counts]
-        minute = Minute((self._from_ns + self._offset_ns) // MINUTE_NS * MINUTE, subjects, rows[:, is_measured])
+        middle_ns = (self._from_ns + self._taken_ns) // 2  # After a jump, its start may lie just in the minute before.
+        minute = Minute((middle_ns + self._offset_ns) // MINUTE_NS * MINUTE, subjects, rows[:, is_measured])
         return [minute] if subjects else []
 
     def _begin(self, from_ns: int) -> None:

@@ -199,6 +199,19 @@ def test_each_second_is_in_one_minute_when_the_clock_jumps(scene, jump):
     assert (130 + jump) // 60 in scene.column("web", "cpu_mean_cores")
 
 
+def test_a_clock_that_returns_a_hair_behind_moves_no_seconds_into_the_minute_before(scene):
+    scene.start("web")
+    scene.start("job")
+    scene.run_until(65)
+    scene.stop("job")  # So that part of the open minute is taken early.
+    scene.run_until(75)
+    for jump_ns in (3 * 3600 * SECOND + 17 * SECOND, -(3 * 3600 * SECOND + 17 * SECOND) - 1000):
+        scene.offset_ns += jump_ns
+        scene.keep(scene.minutes.advance(at(73), scene.offset_ns))
+    scene.run_until(135)
+    assert scene.column("web", "covered_seconds") == pytest.approx({0: 60, 1: 60}, abs=0.1)
+
+
 @pytest.mark.parametrize(("fails_at", "covered"), [(22, {0: 60, 1: 60}), (62, {1: 60})])
 def test_an_error_costs_at_most_its_minute_and_counts_nothing_twice(scene, monkeypatch, fails_at, covered):
     scene.know(api_pod("web"), api_pod("job"))
