@@ -120,8 +120,10 @@ def test_an_amplified_node_takes_more_stays_steady_beside_every_switch_and_retur
             PodCgroup(group, "member"): raw.cpu // 10 * QUOTA_PER_MILLICORE,  # One of two slots in a raw fifth.
             PodCgroup(batch, "borrower"): 1000,
         }
-        eventually(lambda: [each.quota() for each in quotas] == list(quotas.values()), 90)
+        # In this order: the kubelet's resize resets the quota, even where the limit stays.
+        eventually(lambda: int(PodCgroup(shop, web.name).file("cpu.shares").read_text()) == 150 * 1024 // 1000, 60, 0.3)
         eventually(lambda: not any(Pod.from_api(each).resize_state for each in pods_in(shop, group)), 60, 0.3)
+        eventually(lambda: [each.quota() for each in quotas] == list(quotas.values()), 90)
         assert_steady(amplified, quotas, shop, batch, group)
 
     eventually(lambda: (lab().allocatable, big.quota()) == (raw, 2 * raw.cpu * 100), 60, 0.3)
