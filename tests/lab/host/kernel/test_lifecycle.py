@@ -4,6 +4,7 @@ import os
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
@@ -78,8 +79,8 @@ def test_a_crash_loop_of_5000_cgroups_leaves_nothing_behind(sandbox, stepped):
         node.sample(node.seconds + 100)
         return process.memory_info().rss
 
-    warm = crash_loop(1000)
-    assert crash_loop(4000) < warm + 2 * MIB
+    # A leak shows in every round. The allocator and the kernel's huge pages make single steps.
+    assert np.median(np.diff([crash_loop(1000) for _ in range(5)])) < MIB / 2
     assert held_by(process.pid) == held
     assert not node.targets.ended
     # Nothing ran in them, so only the sampler could keep them dying.
