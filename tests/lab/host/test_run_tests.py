@@ -10,7 +10,7 @@ import pytest
 from tests.support.agent import eventually
 from tests.support.helm import PROJECT
 
-PARTS = ["race", "test", "host", "guest", "lint", "test-c", "cluster"]
+PARTS = ["guest", "race", "test", "host", "lint", "test-c", "cluster"]
 # Notes its call, runs the shell code in $HOOK, and says that the cluster is down.
 STAND_IN = """#!/bin/bash
 call="$(basename "$0") $*"
