@@ -8,6 +8,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 README = ROOT / "README.md"
 CHAPTERS = sorted(ROOT.glob("docs/*.md"))
+SOURCE_SUFFIXES = (".py", ".proto", ".yaml", ".tpl", ".txt")
 
 
 def prose(page):
@@ -37,3 +38,11 @@ def test_each_link_leads_to_a_file_and_to_one_heading(page):
 
 def test_the_readme_lists_every_page():
     assert {page.resolve() for page in CHAPTERS} <= {file for _, file, _ in links(README)}
+
+
+def test_each_page_that_the_sources_name_exists():
+    folders = ("bench", "collector", "deploy", "tests")
+    sources = [file for folder in folders for file in ROOT.glob(f"{folder}/**/*") if file.suffix in SOURCE_SUFFIXES]
+    named = {page for file in sources for page in re.findall(r"docs/[\w-]+\.md", file.read_text(errors="replace"))}
+    assert named
+    assert {page for page in named if not (ROOT / page).exists()} == set()

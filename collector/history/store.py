@@ -25,6 +25,7 @@ KEPT_HOURS = 15 * 24
 _PAGE_BYTES = 4096
 _SPARE_BYTES = 16 * _PAGE_BYTES
 _ROW_OVERHEAD = 100
+# `data` is from `rows.pack`. Its labels are series ids in `minutes`, and Unix minutes in `blocks`.
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE hours (id INTEGER PRIMARY KEY AUTOINCREMENT, start INTEGER NOT NULL);

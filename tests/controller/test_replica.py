@@ -62,7 +62,7 @@ async def test_a_replica_registers_itself_answers_only_its_api_server_and_hands_
         assert scrape.value("cgpulse_webhook_reviews_total", outcome="changed") == 1
         assert scrape.value("cgpulse_webhook_reviews_total", outcome="nonsense") == 2
         undocumented = {re.sub("_(bucket|count|sum)$", "", each.name) for each in scrape.samples}
-        undocumented -= set(re.findall(r"cgpulse_\w+", (PROJECT / "docs/controller.md").read_text()))
+        undocumented -= set(re.findall(r"cgpulse_\w+", (PROJECT / "docs/metrics.md").read_text()))
         assert not [name for name in undocumented if not name.endswith("_created")]
         assert scrape.value("cgpulse_controller_problems") == 0
         assert path.split("/")[1] not in replica.log + scrape.text

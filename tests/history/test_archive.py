@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import math
 import random
-import re
 import shutil
 import sqlite3
 import subprocess
@@ -209,7 +208,12 @@ async def test_damage_that_keeps_coming_does_not_fill_the_disk(tmp_path):
 
 
 async def test_a_file_of_format_1_opens_and_takes_more(tmp_path):
-    """Its minutes 0 and 60 have 1, 2, 3 and so on in the columns that the manual lists."""
+    """Its minutes 0 and 60 have 1, 2, 3 and so on in these columns."""
+    stored = [
+        *("covered_seconds", "cpu_mean_cores", "cpu_p95_cores", "cpu_peak_cores", "memory_peak_bytes"),
+        *("cpu_periods", "cpu_throttled_periods", "cpu_throttled_seconds", "oom_kills"),
+        *("cpu_request_cores", "cpu_limit_cores", "memory_request_bytes", "memory_limit_bytes"),
+    ]
     (tmp_path / "history").mkdir()
     with contextlib.closing(sqlite3.connect(tmp_path / "history/history.db")) as db:
         db.executescript(Path(__file__).with_name("format-1.sql").read_text())
@@ -219,7 +223,6 @@ async def test_a_file_of_format_1_opens_and_takes_more(tmp_path):
         assert archive.problems() == []
     assert web.subject == subject("web", workload="front", tier="new")
     assert (web.starts - MIDNIGHT).tolist() == [0, 3600, 7200]
-    stored = re.findall(r"`(\w+)`", (ROOT / "docs/history.md").read_text().partition("| Rows | Columns |")[2])
     assert [web.rows[INDEX[name], :2].tolist() for name in stored] == [[n, n] for n in range(1, 14)]
 
 

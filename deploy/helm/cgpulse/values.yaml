@@ -55,6 +55,7 @@ controller:
     requests:
       cpu: 100m
       memory: 192Mi
+    # No CPU limit: throttling would delay the webhooks.
     limits:
       memory: 1Gi
   nodeSelector: {}

@@ -73,7 +73,7 @@ def by_series(scrape, keep):
 
 
 def is_comparable(sample):
-    """The differences in docs/prometheus.md that change a value which the kubelet has."""
+    """The differences in docs/metrics.md that change a value which the kubelet has."""
     if sample.name == "container_spec_cpu_shares":
         return not (V2 and sample.labels["container"])
     if sample.name == "container_memory_failures_total":
