@@ -68,6 +68,7 @@ def _soak(stage, record, plan, folder, began):
     with load.busy(stage), side_by_side(load.churn_cgroups(stage, record)) as (churn,):
         _strain(faults, plan, began + plan.length - _ENDING_SECONDS)
         churn.result()
+    time.sleep(plan.settle)
     last_kill = max((kill.at for kill in record.kills), default=0)
     patiently(lambda: record.lives[-1].scraped > last_kill + COUNTING_SECONDS)
 

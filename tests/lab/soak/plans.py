@@ -14,6 +14,7 @@ class Plan(NamedTuple):
     outage: float  # Of each other fault.
     rest: float  # After a fault.
     stall: float  # Of a subscriber.
+    settle: float  # Before the last footprint. What has ended is kept for 90 s.
 
 
 FULL = Plan(
@@ -25,6 +26,7 @@ FULL = Plan(
     outage=25,
     rest=15,
     stall=120,
+    settle=100,
 )
 SHORT = Plan(
     length=0,
@@ -35,4 +37,5 @@ SHORT = Plan(
     outage=3,
     rest=0,
     stall=10,
+    settle=0,
 )
