@@ -52,7 +52,9 @@ async def running(settings: Settings) -> AsyncIterator[Agent]:
     tls = load_tls(settings)
     reads_cadvisor = settings.source == "cadvisor"
     plan = Plan() if reads_cadvisor else plan_for(settings.cgroup_root, settings.proc_root, settings.pod_uid)
-    session = Session.for_plan(plan, settings.interval, settings.detail_interval, settings.sys_root)
+    session = Session.for_plan(
+        plan, settings.interval, settings.detail_interval, settings.sys_root, settings.memory_limit
+    )
     node = CadvisorSource(settings, session) if reads_cadvisor else Node(settings, session)
     health = Health(session)
     exposition = Exposition(session.targets, settings.pod_labels)

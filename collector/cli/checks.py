@@ -15,10 +15,11 @@ from collector.config import Settings
 from collector.errors import UserError
 from collector.runtime.cri import Cri, CriError, NoRuntimeError, cri_for
 from collector.runtime.machine import host_root
+from collector.sampling.budget import descriptors_needed
 from collector.sampling.files import UNIFIED
 from collector.sampling.metrics import BY_NAME, METRICS
 from collector.sampling.plan import HOST_PID_NAMESPACE, Layout, Plan
-from collector.sampling.session import descriptors_needed, plan_for
+from collector.sampling.session import plan_for
 
 Verdict = Literal["ok", "note", "warning", "error"]
 Result = tuple[Verdict, str]

@@ -72,6 +72,9 @@ class Settings(CommonSettings, frozen=True, kw_only=True):
     history_size: Annotated[
         int, About(SIZE, "The most disk space that the history may take. Its oldest hours make room.")
     ] = 256 << 20
+    memory_limit: Annotated[
+        int | None, About(SIZE, "The agent's own memory limit. It takes on no more cgroups and open files than fit.")
+    ] = None
     node_name: Annotated[str, About(Syntax("NAME", str), "This node's name in Kubernetes.", "the host name")] = (
         msgspec.field(default_factory=lambda: socket.gethostname().lower())
     )

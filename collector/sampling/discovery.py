@@ -5,7 +5,7 @@ import contextlib
 import errno
 import os
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from inotify_simple import INotify, flags
 from collector.loops.problems import Problems
 from collector.sampling.metrics import BY_NAME
 from collector.sampling.native import SamplerFull
-from collector.sampling.targets import MAX_TARGETS, Target, Targets, as_text
+from collector.sampling.targets import Target, Targets, as_text
 
 MAX_PATH_BYTES = 3500
 WALK_INTERVAL = 300.0
@@ -37,8 +37,9 @@ class _Cgroup:
 
 
 class Discovery:
-    def __init__(self, targets: Targets, problems: Problems) -> None:
+    def __init__(self, targets: Targets, problems: Problems, most_cgroups: int) -> None:
         self._targets = targets
+        self._most_cgroups = most_cgroups
         self._problems = problems
         plan = targets.sampler.plan
         self._roots = {folder: os.fsencode(folder) + b"/" for folder in plan.hierarchies.folders.values()}
@@ -51,7 +52,7 @@ class Discovery:
         self._watches: dict[tuple[Path, bytes], list[int]] = {}
         self._watched: dict[int, tuple[Path, bytes]] = {}
         self._inotify: INotify | None = None
-        self._is_blind = False  # Some folder has no watch.
+        self._newcomers: set[bytes] = set()  # Found, and about to be adopted.
         self._reported: set[str] = set()  # Topics of the problems that were met in the last walk, or since.
         self._boot_time = psutil.boot_time()
 
@@ -61,8 +62,8 @@ class Discovery:
 
     @property
     def is_blind(self) -> bool:
-        """Whether a write to some limit would go unnoticed."""
-        return self._is_blind
+        """Whether some folder has no watch, so that a new cgroup or a write to a limit could go unnoticed."""
+        return not self._reported.isdisjoint(("inotify", "listing"))
 
     def inode(self, target: Target, root: Path) -> int | None:
         """Of the target's folder in that hierarchy, as it was discovered."""
@@ -79,7 +80,7 @@ class Discovery:
         walked_at, walk_took, handled_at = loop.time(), 0.0, 0.0
         while True:
             # Without watches only a walk finds new cgroups: walk as often as a fiftieth of a core allows.
-            walk_at = walked_at + (max(1, 50 * walk_took) if self._is_blind else WALK_INTERVAL)
+            walk_at = walked_at + (max(1, 50 * walk_took) if self.is_blind else WALK_INTERVAL)
             if loop.time() < walk_at and await self._wait_for_events(walk_at):
                 await asyncio.sleep(max(_BATCH_DELAY, handled_at + _CHURN_BATCH_DELAY - loop.time()))
                 self.handle_events()
@@ -101,7 +102,6 @@ class Discovery:
 
     def walk(self) -> None:
         """Compares the whole tree with what is known."""
-        self._is_blind = False
         earlier, self._reported = self._reported, set()
         try:
             self._inotify = self._inotify or INotify()
@@ -144,15 +144,18 @@ class Discovery:
             self.walk()
 
     def _scan(self, root: Path, top: bytes, found: Found) -> None:
-        pending = [top]
+        pending = deque([top])
         while pending:
-            path = pending.pop()
+            path = pending.popleft()
             if len(path) > MAX_PATH_BYTES:
                 self._report(
                     "paths",
                     f"Cgroups with paths of over {MAX_PATH_BYTES} bytes, such as {as_text(path[:80])!r}..., are "
                     "counted in their parents only. Nest them less deeply.",
                 )
+                continue
+            if not self._admit(path):
+                self._report_full()
                 continue
             # Watch first and look second, so that no child can slip between the two.
             self._watch(root, path)
@@ -168,7 +171,6 @@ class Discovery:
                 )
             except OSError as error:
                 if error.errno in _SHORTAGES:
-                    self._is_blind = True
                     self._report(
                         "listing",
                         f"Cannot list cgroups: {error.strerror}. New ones are found once that is over. Raise the "
@@ -177,7 +179,17 @@ class Discovery:
                 else:
                     self._unwatch(root, path)  # Already removed.
 
+    def _admit(self, path: bytes) -> bool:
+        """The last quarter of the room is kept for pods, so that a leak of other cgroups hides none."""
+        if path in self._cgroups or path in self._newcomers:
+            return True
+        room = self._most_cgroups if b"kubepods" in path else self._most_cgroups * 3 // 4
+        if has_room := len(self._cgroups) + len(self._newcomers) < room:
+            self._newcomers.add(path)
+        return has_room
+
     def _adopt(self, found: Found) -> None:
+        self._newcomers.clear()
         for path in sorted(found):  # Parents first.
             inodes, cgroup = found[path], self._cgroups.get(path)
             if cgroup and path and any(_is_remade(cgroup, root, inode) for root, inode in inodes.items()):
@@ -200,11 +212,7 @@ class Discovery:
         try:
             target = self._targets.add_cgroup(name, path, inodes, self._start_time(path, inodes))
         except SamplerFull:
-            self._report(
-                "targets",
-                f"There are over {MAX_TARGETS} cgroups and devices, or memory is short, so the newest are not "
-                "measured. Look for a program that leaks cgroups.",
-            )
+            self._report_full()
         else:
             self._cgroups[path] = _Cgroup(target, inodes)
 
@@ -231,7 +239,7 @@ class Discovery:
         return max(min(times), self._boot_time)
 
     def _watch(self, root: Path, path: bytes) -> None:
-        if self._inotify is None or self._is_blind or (root, path) in self._watches:
+        if self._inotify is None or "inotify" in self._reported or (root, path) in self._watches:
             return
         folder, descriptors = self._roots[root] + path, []
         try:
@@ -256,10 +264,16 @@ class Discovery:
                     self._inotify.rm_watch(descriptor)
 
     def _go_blind(self, setting: str) -> None:
-        self._is_blind = True
         self._report(
             "inotify",
             f"Out of inotify resources, so new cgroups are found by periodic walks, seconds late. Raise {setting}.",
+        )
+
+    def _report_full(self) -> None:
+        self._report(
+            "targets",
+            "There are more cgroups than the agent has room for, so the newest are not measured. Look for a program "
+            "that leaks cgroups, or raise the agent's memory limit.",
         )
 
     def _report(self, topic: str, message: str) -> None:

@@ -205,7 +205,7 @@ class Sampler:
         self.on_work()
 
     def refresh(self, handle: int, table: Table) -> None:
-        """Has a table read without waiting for its cadence. Not for the fast table."""
+        """Has a table's files closed, and read again at once. Those of the fast table wait for its sweep."""
         lib.cgp_refresh(self._c, handle, table)
         self.on_work()
 

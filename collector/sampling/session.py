@@ -5,7 +5,6 @@ import contextlib
 import errno
 import logging
 import os
-import resource
 import secrets
 import time
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from collector.errors import UserError
 from collector.loops.problems import Problems
+from collector.sampling import budget
 from collector.sampling.discovery import Discovery
 from collector.sampling.files import Format
 from collector.sampling.metrics import Table
@@ -44,46 +44,37 @@ def plan_for(cgroup_root: Path, proc_root: Path, pod_uid: str | None = None) -> 
     return make_plan(narrow_to_pod(hierarchies, pod_uid) if pod_uid else hierarchies, proc_root)
 
 
-def descriptor_budget() -> int:
-    """Raises the soft limit as far as it goes, and returns how much of it the sampler may fill."""
-    _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
-    return _budget_within(limit)
-
-
-def _budget_within(limit: int) -> int:
-    return min(limit - min(limit // 2, 1024), 2**31)  # The rest is for sockets and the state folder.
-
-
-def descriptors_needed(cgroups: int) -> int:
-    """A limit on open files under which every file of this many cgroups stays open."""
-    return 40 * cgroups + 1024
-
-
 class Session:
-    def __init__(self, sampler: Sampler, sys_root: Path = Path("/sys")) -> None:
+    def __init__(self, sampler: Sampler, sys_root: Path = Path("/sys"), memory_limit: int | None = None) -> None:
         self.instance = secrets.token_hex(8)
         self.start_time = time.time()
         self.sampler = sampler
         self.problems = Problems()
         self.source_interval_ns = 0  # Set by a source that is slower than the sweeps.
         self.targets = Targets(sampler, sys_root)
-        self.discovery = Discovery(self.targets, self.problems) if sampler.plan.hierarchies.folders else None
+        self.discovery = None
+        if sampler.plan.hierarchies.folders:
+            self.discovery = Discovery(self.targets, self.problems, budget.cgroup_budget(memory_limit))
         self._waiting: dict[int, asyncio.Event] = {}  # By sequence.
         self._failing: dict[tuple[str, str], _Failing] = {}  # By file name and failure.
         self._reopens = 0
-        self._descriptor_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._memory_limit = memory_limit
+        self._descriptors_by_limit = budget.descriptors_by_limit()
         self._will_flush = False
         if self.discovery:
             for name, message in sampler.plan.missing_controllers().items():
                 self.problems.report(f"{name} controller", message)
 
     @classmethod
-    def for_plan(cls, plan: Plan, interval: float, detail_interval: float, sys_root: Path) -> "Session":
+    def for_plan(
+        cls, plan: Plan, interval: float, detail_interval: float, sys_root: Path, memory_limit: int | None = None
+    ) -> "Session":
         # In a copy nothing ties a child's counters to its parent's, and an edited file may be a new inode.
         is_live = plan.hierarchies.is_live
-        budget = descriptor_budget() if is_live else 0
-        return cls(Sampler(plan, interval, detail_interval, budget, skip=is_live), sys_root)
+        if is_live:
+            budget.raise_descriptor_limit()
+        descriptors = budget.descriptor_budget(memory_limit) if is_live else 0
+        return cls(Sampler(plan, interval, detail_interval, descriptors, skip=is_live), sys_root, memory_limit)
 
     @property
     def source(self) -> str:
@@ -186,6 +177,7 @@ class Session:
 
     def _flush_soon(self) -> None:
         def flush() -> None:
+            self._follow_descriptor_limit()  # Before a new cgroup's files are opened.
             self._will_flush = False
             self.sampler.flush()
 
@@ -195,10 +187,14 @@ class Session:
 
     def _follow_descriptor_limit(self) -> None:
         """prlimit can change it under a running agent."""
-        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if limit != self._descriptor_limit and self.sampler.descriptor_budget:
-            self._descriptor_limit = limit
-            self.sampler.set_descriptor_budget(_budget_within(limit))
+        earlier, self._descriptors_by_limit = self._descriptors_by_limit, budget.descriptors_by_limit()
+        if earlier == self._descriptors_by_limit or not self.sampler.descriptor_budget:
+            return
+        self.sampler.set_descriptor_budget(budget.descriptor_budget(self._memory_limit))
+        # The limit is on a descriptor's number, and the lowest are held by files that may not be read for a minute.
+        for cgroup in self.targets.cgroups.values():
+            for table in cgroup.tables:
+                self.sampler.refresh(cgroup.handle, table)
 
     def upkeep(self) -> None:
         self.targets.expire()
@@ -215,10 +211,14 @@ class Session:
             self.problems.clear("slow reads")
         reopens = sum(lane.reopens for lane in stats.lanes.values())
         if reopens > self._reopens and self.sampler.descriptor_budget:
+            needed = budget.descriptors_needed(len(self.targets.cgroups))
             self.problems.report(
                 "descriptors",
-                "There are too few descriptors to keep every cgroup file open, so sampling costs more CPU. Raise the "
-                f"hard limit on open files (ulimit -Hn) to {descriptors_needed(len(self.targets.cgroups))} or more.",
+                "There is too little memory to keep every cgroup file open, so sampling costs more CPU. Raise the "
+                "agent's memory limit."
+                if self.sampler.descriptor_budget < self._descriptors_by_limit
+                else "There are too few descriptors to keep every cgroup file open, so sampling costs more CPU. Raise "
+                f"the hard limit on open files (ulimit -Hn) to {needed} or more.",
             )
         elif stats.descriptors < self.sampler.descriptor_budget / 2:
             self.problems.clear("descriptors")

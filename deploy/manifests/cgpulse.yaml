@@ -234,6 +234,10 @@ spec:
           env:
             - name: CGPULSE_NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: MEBIBYTES
+              valueFrom: {resourceFieldRef: {resource: limits.memory, divisor: 1Mi}}
+            - name: CGPULSE_MEMORY_LIMIT
+              value: $(MEBIBYTES)Mi
           ports:
             - {name: https, containerPort: 9810}
             - {name: grpc, containerPort: 9811}

@@ -8,8 +8,8 @@ import psutil
 import pytest
 from inotify_simple import INotify
 
+from collector.sampling import budget, targets
 from collector.sampling import session as session_module
-from collector.sampling import targets
 from collector.sampling.session import Session, plan_for
 from tests.support.agent import run_agent, until
 from tests.support.trees import Tree
@@ -146,6 +146,20 @@ def test_with_too_few_descriptors_every_cgroup_is_still_read(tree, make_node):
     assert 0 < node.sampler.stats().descriptors <= 20
 
 
+def test_a_lowered_limit_on_open_files_closes_even_those_that_are_not_due(tree, make_node, monkeypatch):
+    node = make_node(tree, descriptors=1000, skip=True)
+    for number in range(20):
+        tree.add(f"/c{number}", memory=number, cpu_max="max 100000", memory_max="max")
+    node.sample(0)
+    assert node.sampler.stats().descriptors > 50
+
+    monkeypatch.setattr(budget, "descriptors_by_limit", lambda: 10)
+    node.session.upkeep()
+    node.sample(0.1)
+    assert node.sampler.stats().descriptors <= 10
+    assert node.value("/c7", "memory_usage_bytes") == 7
+
+
 async def test_out_of_watches_it_finds_every_cgroup_by_walking_and_names_the_limit(tree, monkeypatch, caplog):
     add_watch = INotify.add_watch
 
@@ -203,6 +217,35 @@ def test_cgroups_past_the_limit_are_left_out_until_there_is_room(tree, node, mon
     tree.remove("a")
     node.session.discovery.walk()
     assert (list(node.targets.cgroups), node.session.problems.messages()) == (["/", "/b", "/c"], [])
+
+
+def test_a_leak_of_other_cgroups_leaves_room_for_pods_and_takes_no_watches(tree, make_node):
+    node = make_node(tree, memory_limit=64 << 20)
+    for number in range(800):
+        tree.add(f"/leak{number}")
+    node.sample(0)
+    assert len(node.targets.cgroups) == node.session.discovery.watch_count == 750
+    assert "leaks cgroups" in "".join(node.session.problems.messages())
+
+    for number in range(300):
+        tree.add(f"/kubepods/pod{number}")
+    node.sample(1)
+    assert len(node.targets.cgroups) == node.session.discovery.watch_count == 1000
+
+
+def test_folders_are_still_watched_while_none_can_be_listed(tree, node, monkeypatch):
+    def refuse(path):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    node.sample(0)
+    tree.add("/first/inner")
+    monkeypatch.setattr(os, "scandir", refuse)
+    node.session.discovery.walk()
+    for second, path in enumerate(("/pod", "/pod/container"), 1):
+        (tree.cgroups / path[1:]).mkdir()
+        node.sample(second)
+    assert node.session.discovery.is_blind
+    assert "/pod/container" in node.targets.cgroups
 
 
 def test_a_problem_of_discovery_ends_with_the_first_walk_after_its_cause(tree, node):

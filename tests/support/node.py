@@ -19,10 +19,10 @@ def at(seconds):
 
 
 class SteppedNode:
-    def __init__(self, tree, *, skip=False, descriptors=0, interval=0.1, pod_labels=()):
+    def __init__(self, tree, *, skip=False, descriptors=0, interval=0.1, pod_labels=(), memory_limit=None):
         self.tree = tree
         self.sampler = Sampler(plan_for(tree.cgroups, tree.proc), interval, max(1, interval), descriptors, skip=skip)
-        self.session = Session(self.sampler, tree.folder / "sys")
+        self.session = Session(self.sampler, tree.folder / "sys", memory_limit)
         self.targets = self.session.targets
         self.health = Health(self.session)
         self.exposition = Exposition(self.targets, pod_labels)

@@ -50,6 +50,12 @@ spec:
           env:
             - name: CGPULSE_NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            {{- if dig "limits" "memory" "" (.Values.resources | default dict) }}
+            - name: MEBIBYTES
+              valueFrom: {resourceFieldRef: {resource: limits.memory, divisor: 1Mi}}
+            - name: CGPULSE_MEMORY_LIMIT
+              value: $(MEBIBYTES)Mi
+            {{- end }}
             {{- if or .Values.settings.cadvisor_url (not $readsHost) }}
             - name: HOST_IP
               valueFrom: {fieldRef: {fieldPath: status.hostIP}}

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from collector.client import Client
-from collector.sampling.session import descriptor_budget
+from collector.sampling.budget import descriptor_budget, raise_descriptor_limit
 from tests.support import cgroups
 from tests.support.agent import run_agent
 from tests.support.node import SteppedNode
@@ -53,6 +53,7 @@ def stepped(sandbox):
     """Makes samplers of `sandbox` on a clock that the test moves, so that minutes pass at once."""
     tree = SimpleNamespace(cgroups=sandbox.root, proc=Path("/proc"), folder=Path("/"))
     gc.collect()  # Earlier tests' samplers close their files.
+    raise_descriptor_limit()
     budget = descriptor_budget() // 4
     with contextlib.ExitStack() as stack:
         yield lambda *, skip: stack.enter_context(contextlib.closing(SteppedNode(tree, skip=skip, descriptors=budget)))
