@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # More than a small machine's cores, since the tests mostly wait. 0 runs them in pytest's own process.
 WORKERS ?= 4
+NEWEST_PYTHON := 3.15
 DEV_TOOLS := build clang-format hypothesis import-linter mypy pytest pytest-asyncio pytest-timeout pytest-xdist ruff \
 	types-cffi types-grpcio types-grpcio-health-checking types-grpcio-reflection types-protobuf types-psutil types-PyYAML
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard build_ext.py csrc/*.[ch] collector/*/*.proto)
@@ -11,7 +12,7 @@ C_FILES := $(wildcard csrc/*.[ch] tests/c/*.[ch])
 # Container images often set it. The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run build dev test test-c test-lab test-all soak parity-v2 bench lint format lock manifests clean
+.PHONY: run build dev test test-newest test-c test-lab test-all soak parity-v2 bench lint format lock manifests clean
 
 run: build
 	$(BIN)/cgpulse run $(ARGS)
@@ -33,6 +34,13 @@ $(VENV)/tools: requirements-dev.txt | $(BIN)/pip
 test: dev
 	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=worksteal $(ARGS)
 
+# In a copy, since a second build in this tree would replace the extension under other tests.
+test-newest:
+	copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && mkdir "$$copy/tree" && \
+	git ls-files -z --cached --others --exclude-standard | tar --null -cT - --ignore-failed-read | tar -xC "$$copy/tree" && \
+	micromamba create -y -q -p "$$copy/python" -c conda-forge python=$(NEWEST_PYTHON) && \
+	$(MAKE) -C "$$copy/tree" test PYTHON="$$copy/python/bin/python" VENV=.venv
+
 test-c:
 	$(MAKE) --silent --file tests/c/Makefile
 
@@ -41,7 +49,7 @@ test-lab: dev
 
 # The quick tests come first, while the cluster starts and its image is built.
 test-all:
-	$(MAKE) test-lab PARTS='test host guest lint test-c cluster race'
+	$(MAKE) test-lab PARTS='test host lint test-c test-newest cluster guest race soak'
 
 # 30 minutes in the lab under load and faults. ARGS may be --short or --minutes N.
 soak:
