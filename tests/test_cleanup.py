@@ -164,6 +164,22 @@ async def test_the_guard_goes_only_after_the_capacity_and_the_hooks_own_rights_g
     assert fleet.clusterrolebindings["all:hook"]["metadata"]["ownerReferences"][0]["uid"] == "uid-all:hook"
 
 
+async def test_the_hooks_role_in_its_namespace_goes_after_the_controller_and_while_it_may_still_delete_that(fleet):
+    def note(request):
+        if request.method == "DELETE":
+            deleted.append(request.url.path.split("/")[-2])
+
+    deleted = []
+    add_controller(fleet, "sharing")
+    for objects in (fleet.clusterroles, fleet.clusterrolebindings):
+        fleet.add_part(objects, "all:hook", "sharing", "cleanup")
+    for objects in (fleet.roles, fleet.rolebindings):
+        fleet.add_part(objects, "all:hook", "sharing", "cleanup", namespace="cgpulse")
+    fleet.before_request = note
+    await fleet.clean(steps=clean_as_hook, release=Release("cgpulse", "all"))
+    assert deleted[1:] == ["deployments", "secrets", "clusterrolebindings", "rolebindings", "roles", "clusterroles"]
+
+
 async def test_the_hook_does_nothing_about_a_switch_that_gave_it_no_rights_or_stays_on(fleet):
     release = Release("cgpulse", "all")
     fleet.add_node("a", agent="all")
@@ -238,6 +254,13 @@ async def test_capacity_that_an_evicting_agent_has_lowered_is_not_raised(fleet):
     assert fleet.traces("a") == {CPU: "100"} | STOPPED
 
 
+async def test_nor_is_it_raised_when_the_other_resource_is_cut(fleet):
+    fleet.add_node("a", {CPU: "4k", MEMORY: "100"}, agent="all")
+    fleet.add_pod("leaving", "a", {CPU: "500", MEMORY: "1Ki"})
+    await fleet.clean()
+    assert fleet.traces("a") == {CPU: "500", MEMORY: "100"} | STOPPED
+
+
 async def test_a_dry_run_says_each_step_and_writes_nothing(fleet):
     fleet.add_node("a", agent="all")
     before = copy.deepcopy(fleet.nodes)
@@ -274,6 +297,39 @@ async def test_a_release_takes_nodes_without_agents_along_only_if_they_can_be_no
     del fleet.pods["job"]
     await fleet.clean(release=Release("cgpulse", "green"))
     assert list(map(fleet.traces, fleet.nodes)) == [{}, {}, {}]
+
+
+def add_watcher(fleet, node):
+    """An agent of the release `watch`, which does not lend."""
+    fleet.add_pod("watcher", node, {}, namespace="cgpulse", labels=AGENT | {"app.kubernetes.io/instance": "watch"})
+
+
+async def test_a_release_that_does_not_lend_leaves_anothers_lending_on_its_nodes(fleet):
+    fleet.add_node("a", agent="blue")
+    add_watcher(fleet, "a")
+    await fleet.clean(release=Release("cgpulse", "watch"))
+    assert not fleet.writes
+
+
+async def test_the_only_lender_takes_a_node_along_that_has_moved_to_a_pool_that_does_not_lend(fleet):
+    fleet.add_node("a", agent="blue")
+    fleet.add_node("moved")
+    add_watcher(fleet, "moved")
+    await fleet.clean(release=Release("cgpulse", "blue"))
+    assert fleet.traces("moved") == {}
+
+
+async def test_a_cleanup_that_failed_after_taking_the_rights_leaves_no_stop_when_it_is_run_again(fleet):
+    fleet.add_node("a", agent="blue")
+    fleet.add_node("orphan")
+    fleet.before_request = lambda request: not fleet.clusterrolebindings and httpx2.Response(401)
+    with pytest.raises(UserError):
+        await fleet.clean(release=Release("cgpulse", "blue"))
+    fleet.before_request = lambda request: None
+    await fleet.clean(release=Release("cgpulse", "bleu"))
+    assert list(map(fleet.traces, fleet.nodes)) == [STOPPED, STOPPED]
+    await fleet.clean(release=Release("cgpulse", "blue"))
+    assert list(map(fleet.traces, fleet.nodes)) == [{}, {}]
 
 
 async def test_a_misspelt_release_or_selector_changes_nothing(fleet):

@@ -25,6 +25,7 @@ async def revoke(job: Job, ending: list[Part]) -> None:
 
 async def dismiss_hook(job: Job, ending: list[Part]) -> None:
     """The hook has no right left after deleting either its role or its binding, so the one takes the other along."""
+    await remove(job, (each for each in ending if each.is_for_hook and each.kind not in (ROLES, BINDINGS)))
     roles = {each.metadata["name"]: each for each in ending if each.is_for_hook and each.kind == ROLES}
     for binding in (each for each in ending if each.is_for_hook and each.kind == BINDINGS):
         if role := roles.get(binding.metadata["name"]):

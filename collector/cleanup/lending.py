@@ -12,7 +12,7 @@ from collector.kube.parts import BINDINGS, parts
 from collector.policy.lending import withdrawal_patch
 from collector.policy.nodes import LENDING_ANNOTATION, Node
 from collector.policy.pods import Json
-from collector.policy.resources import NOTHING, PROFILES, RESOURCES, Amounts, Profile
+from collector.policy.resources import NOTHING, PROFILES, Amounts, Profile
 from collector.wording import counted
 
 MAX_REWRITES = 4
@@ -24,6 +24,7 @@ class Lending:
         self._job = job
         self._grants: dict[Release, Profile] = {}  # The releases that may lend.
         self._agents: dict[str, set[Release]] = {}
+        self._releases: set[Release] = set()  # Those with either.
         self._nodes: dict[str, FleetNode] = {}  # Those in scope.
         self._ours: dict[str, set[Profile]] = defaultdict(set)  # By node. It outlasts the resources that showed it.
         self._self_run: set[str] = set()  # Nodes where an agent answers that belongs to no release.
@@ -46,22 +47,27 @@ class Lending:
             each.release: profile for each in lenders if (profile := PROFILES.get(each.labels.get(_PROFILE_LABEL, "")))
         }
         self._agents = await fleet.agents(api)
-        # A node with no agent may have left this release's pool, unless it could be another's.
-        takes_orphans = self._grants.keys() == {scope.release}
-        self._nodes = {
-            name: node
-            for name, node in (await fleet.nodes(api, scope.selector)).items()
-            if scope.release is None
-            or name in self._ours
-            or (scope.release in self._agents[name] if name in self._agents else takes_orphans)
-        }
+        self._releases = {*self._grants}.union(*self._agents.values())
+        nodes = await fleet.nodes(api, scope.selector)
+        self._nodes = {name: node for name, node in nodes.items() if self._is_in_scope(name, node)}
         for name, node in self._nodes.items():
             lent = {self._grants[each] for each in self._agents.get(name, ()) if each in self._grants}
             if ours := lent | node.written | {each for each in node.advertised if each == scope.adopted}:
                 self._ours[name] |= ours
 
+    def _is_in_scope(self, name: str, node: FleetNode) -> bool:
+        release, present = self._job.scope.release, self._agents.get(name, set())
+        if release is None or name in self._ours:
+            return True
+        if lenders := present & self._grants.keys():
+            return release in lenders
+        # A node may have left this release's pool, unless it could be another's. A cleanup that was cut short after
+        # taking the rights has left it stopped.
+        was_cut_short = not self._grants and node.is_stopped and release in self._releases
+        return release in present or self._grants.keys() == {release} or was_cut_short
+
     def _check_scope(self) -> None:
-        known, release = {*self._grants}.union(*self._agents.values()), self._job.scope.release
+        known, release = self._releases, self._job.scope.release
         if release and release not in known:
             others = f"There are: {', '.join(sorted(map(str, known)))}. " if known else ""
             self._job.say(
@@ -148,8 +154,8 @@ class Lending:
                 held = placed[name, profile]
                 on_offer = view.lent_capacity.or_zero().at_least(view.lent_allocatable.or_zero())
                 # An agent that is evicting advertises less than is held, which is not to be raised.
-                has_spare = any(on_offer[resource] > held[resource] for resource in RESOURCES)
-                if (has_spare or not held) and (patch := withdrawal_patch(view, held, profile)):
+                left = held.at_most(on_offer)
+                if (left != on_offer or not held) and (patch := withdrawal_patch(view, left, profile)):
                     (reductions if held else removals)[name] = patch
             await self._job.patch_nodes({f"{name}/status": patch for name, patch in (removals | reductions).items()})
             if removals:

@@ -30,6 +30,9 @@ class Amounts:
     def at_least(self, other: "Amounts") -> "Amounts":
         return Amounts(max(self.cpu, other.cpu), max(self.memory, other.memory))
 
+    def at_most(self, other: "Amounts") -> "Amounts":
+        return Amounts(min(self.cpu, other.cpu), min(self.memory, other.memory))
+
 
 @dataclass(frozen=True, slots=True)
 class Stated:
