@@ -83,7 +83,9 @@ class ClusterActuator(Gate[Change]):
 
     async def evict(self, change: Change, pod: Pod) -> Written:
         """With the pod's own grace period. `reply.result` says what a refusal means."""
-        return await self._write(change, "POST", "eviction", eviction_body(pod, pod.grace_seconds))
+        return await self._write(
+            change, "POST", "eviction", eviction_body(pod, pod.grace_seconds, "cgpulse-controller")
+        )
 
     async def create(self, change: Change, item: Json) -> Written:
         return await self._write(change, "POST", "", item)

@@ -8,8 +8,7 @@ from collector.policy.notice import Notice
 from collector.policy.pods import Json, Pod
 
 Result = Literal["evicted", "gone", "budget", "overloaded", "rejected", "error"]
-
-_LABELS = {"app.kubernetes.io/managed-by": "cgpulse"}  # The chart's admission policy selects evictions by it.
+Evictor = Literal["cgpulse", "cgpulse-controller"]  # A label, by which the chart's admission policies select evictions.
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,12 +41,12 @@ class Outcome:
     notices: tuple[Notice, ...] = ()  # For the pod.
 
 
-def eviction_body(pod: Pod, grace_seconds: int) -> dict[str, Any]:
+def eviction_body(pod: Pod, grace_seconds: int, evictor: Evictor = "cgpulse") -> dict[str, Any]:
     """The UID keeps a newer pod of the same name from being evicted in its place."""
     return {
         "apiVersion": "policy/v1",
         "kind": "Eviction",
-        "metadata": {"name": pod.name, "namespace": pod.namespace, "labels": _LABELS},
+        "metadata": {"name": pod.name, "namespace": pod.namespace, "labels": {"app.kubernetes.io/managed-by": evictor}},
         "deleteOptions": {"preconditions": {"uid": pod.uid}, "gracePeriodSeconds": grace_seconds},
     }
 

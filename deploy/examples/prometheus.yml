@@ -1,12 +1,17 @@
 # For a Prometheus without the Operator, running in the cluster. Its service account needs `get` on nodes/metrics,
-# and `list` and `watch` on pods in the agents' namespace.
+# and `list` and `watch` on pods in the agents' namespace. Every node gets to see the token of a scrape, so give its pod
+# one that only cgpulse takes, mounted at /var/run/secrets/cgpulse:
+#
+#   volumes:
+#     - name: cgpulse-token
+#       projected: {sources: [{serviceAccountToken: {audience: cgpulse, path: token}}]}
 scrape_configs:
   - job_name: cgpulse
     scrape_interval: 30s
     honor_labels: true
     scheme: https
     authorization:
-      credentials_file: /var/run/secrets/kubernetes.io/serviceaccount/token
+      credentials_file: /var/run/secrets/cgpulse/token
     tls_config:
       # With the chart's tls.secret, give ca_file and server_name instead.
       insecure_skip_verify: true

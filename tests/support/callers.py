@@ -9,6 +9,8 @@ from lightkube.config import client_adapter
 
 from collector.policy.eviction_api import eviction_body
 from collector.policy.pods import Pod
+from tests.support.agent import eventually
+from tests.support.cluster import kubectl
 
 ADMITTED = ""
 
@@ -38,3 +40,22 @@ class Caller:
     def evict(self, namespace, name, change=lambda body: body):
         body = eviction_body(Pod.from_api(namespace.get(f"pod/{name}")), 1)
         return self.create(namespace.name, f"pods/{name}/eviction", change(body))
+
+
+def event(kind, name, namespace=None, host="here", component="cgpulse"):
+    return {
+        "metadata": {"name": "some.event"},
+        "involvedObject": {"apiVersion": "v1", "kind": kind, "name": name, "namespace": namespace},
+        "source": {"component": component, "host": host},
+    }
+
+
+def type_errors(namespace):
+    """In the admission policies of the release that is there."""
+
+    def statuses():
+        policies = json.loads(kubectl("get", "validatingadmissionpolicies", "--output=json"))["items"]
+        found = [each.get("status", {}) for each in policies if each["metadata"]["name"].endswith(namespace.name)]
+        return all("observedGeneration" in each for each in found) and found
+
+    return [each["typeChecking"] for each in eventually(statuses) if each.get("typeChecking")]

@@ -238,6 +238,16 @@ def test_the_chart_offers_each_colocation_setting_and_profile_that_the_agent_has
     assert given.colocation == load_settings({"colocation_mode": "active"}, {}).colocation
 
 
+@pytest.mark.parametrize(("given", "secret"), [("", "cgpulse-scrape-token"), ("shared", "shared")])
+def test_no_monitor_shows_prometheus_own_token(given, secret):
+    rendered = render(serviceMonitor={"enabled": True}, rightsizing={"mode": "active"}, access={"tokenSecret": given})
+    endpoints = [each["spec"]["endpoints"][0] for each in rendered if each["kind"] == "ServiceMonitor"]
+    assert [each["authorization"] for each in endpoints] == [{"credentials": {"name": secret, "key": "token"}}] * 2
+    assert not any("bearerTokenFile" in each for each in endpoints)
+    made = [each["metadata"]["name"] for each in rendered if each.get("type") == "kubernetes.io/service-account-token"]
+    assert made == ([] if given else [secret])
+
+
 def test_the_hook_can_be_left_out():
     assert not [each for each in render(**LENDING, cleanup={"hooks": False}) if "cleanup" in each["metadata"]["name"]]
 
@@ -263,10 +273,13 @@ def test_an_upgrade_with_every_switch_off_adds_only_hooks_and_gives_them_no_righ
         ("ServiceAccount", "pre-delete,pre-upgrade,pre-rollback"),
         ("Job", "pre-delete"),
         ("Job", "pre-upgrade,pre-rollback"),
+        ("ValidatingAdmissionPolicy", "pre-delete,pre-upgrade,pre-rollback"),
+        ("ValidatingAdmissionPolicyBinding", "pre-delete,pre-upgrade,pre-rollback"),
     ]
 
 
 def test_the_hook_of_an_upgrade_spares_a_switch_that_stays_active():
-    *_, job = objects(helm("template", CHART, "--is-upgrade", "--show-only=templates/cleanup.yaml", values=LENDING))
+    hooks = objects(helm("template", CHART, "--is-upgrade", "--show-only=templates/cleanup.yaml", values=LENDING))
+    *_, job = (each for each in hooks if each["kind"] == "Job")
     arguments = job["spec"]["template"]["spec"]["containers"][0]["args"]
     assert {each.removeprefix("--only=") for each in arguments if "--only" in each} == {*SWITCHES} - {"colocation"}

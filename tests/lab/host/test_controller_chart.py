@@ -69,6 +69,22 @@ def test_no_webhook_can_block_or_sees_the_systems_own_pods():
         assert spared in webhook["namespaceSelector"]["matchExpressions"]
 
 
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_policy_confines_each_write_to_pods_nodes_events_and_webhooks_whichever_feature_is_alone(feature):
+    rendered = controllers(render(**switches("active", [feature])))
+    rules = [rule for each in rendered for rule in each.get("rules", ())]
+    written = {name for rule in rules if {*rule["verbs"]} - {"get", "list", "watch"} for name in rule["resources"]}
+    confined = {
+        name
+        for each in rendered
+        if each["kind"] == "ValidatingAdmissionPolicy"
+        for rule in each["spec"]["matchConstraints"]["resourceRules"]
+        for name in rule["resources"]
+    }
+    own = {"secrets", "leases", "usagecheckpoints", "effectiveverticalpodautoscalers/status"}
+    assert written - confined <= own | {"tokenreviews", "subjectaccessreviews", "serviceaccounts/token"}
+
+
 def test_a_changed_setting_restarts_the_controller():
     assert pod_of(render(**switches("active"))) != pod_of(render(**switches("dry-run")))
 
@@ -98,7 +114,7 @@ def test_the_schema_offers_only_settings_that_the_controller_has(section):
 @pytest.mark.parametrize("feature", FEATURES)
 def test_the_hook_may_remove_every_part_of_an_active_feature(feature):
     rendered = render(**switches("active", [feature]))
-    [role] = (each for each in rendered if "rules" in each and ":cleanup" in each["metadata"]["name"])
+    role = only("ClusterRole", [each for each in rendered if ":cleanup" in each["metadata"]["name"]])
     rules = [rule for rule in role["rules"] if "delete" in rule["verbs"]]
     deletable = {(kind, name) for rule in rules for kind in rule["resources"] for name in rule["resourceNames"]}
     parts = [each for each in rendered if "cgpulse.io/switch" in each["metadata"].get("labels", {})]

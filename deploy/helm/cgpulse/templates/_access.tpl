@@ -42,12 +42,8 @@
   scheme: https
   interval: {{ $monitor.interval }}
   honorLabels: true
-  {{- if .Values.access.tokenSecret }}
   authorization:
-    credentials: {name: {{ .Values.access.tokenSecret | quote }}, key: token}
-  {{- else }}
-  bearerTokenFile: /var/run/secrets/kubernetes.io/serviceaccount/token
-  {{- end }}
+    credentials: {name: {{ .Values.access.tokenSecret | default (print (include "cgpulse.name" .) "-scrape-token") | quote }}, key: token}
   tlsConfig:
     {{- if $monitor.serverName }}
     serverName: {{ $monitor.serverName | quote }}

@@ -13,15 +13,6 @@ default: {cpu: mixer.io/ext-cpu, memory: mixer.io/ext-memory}
 crane: {cpu: gocrane.io/cpu, memory: gocrane.io/memory}
 {{- end }}
 
-{{- define "cgpulse.lender" -}}
-{{ include "cgpulse.clusterName" . }}:lender
-{{- end }}
-
-{{/* For the lender's role and binding. */}}
-{{- define "cgpulse.lenderMetadata" -}}
-{{- include "cgpulse.partMetadata" (dict "root" . "switch" "colocation" "labels" (dict "cgpulse.io/profile" .Values.colocation.profile "needed-by.cgpulse.io/colocation" .Release.Namespace)) }}
-{{- end }}
-
 {{/* Ends with the variables, so that a policy can add to them. A token that no pod holds names no node. */}}
 {{- define "cgpulse.byAgent" -}}
 matchConditions:

@@ -47,57 +47,19 @@ subjects:
 {{- merge $own (include "cgpulse.accessConfig" . | fromYaml) .Values.controller.settings | toYaml }}
 {{- end }}
 
-{{/*
-A feature has one template, controller-FEATURE.yaml, made of the next two:
-
-  if ne .Values.sharing.mode "disabled"
-    include "cgpulse.featureRole" (dict "root" . "switch" "sharing")
-      - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
-    ---
-    include "cgpulse.webhook" (dict "root" . "switch" "sharing")
-        rules: ...
-
-A role for the controller, with its binding. Ends with `rules:`.
-*/}}
-{{- define "cgpulse.featureRole" -}}
-{{- $name := print (include "cgpulse.clusterName" .root) ":" .switch }}
-{{- $metadata := include "cgpulse.partMetadata" (dict "root" .root "switch" .switch "component" "controller") -}}
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: {{ $name }}
-  {{- $metadata | nindent 2 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ quote $name }}}
-{{ include "cgpulse.controllerSubjects" .root }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: {{ $name }}
-  {{- $metadata | nindent 2 }}
-rules:
+{{/* No webhook sees their pods. */}}
+{{- define "cgpulse.systemNamespaces" -}}
+{{ list "kube-system" .Release.Namespace | uniq | toJson }}
 {{- end }}
 
-{{/* The same within one namespace, which it also takes. */}}
-{{- define "cgpulse.featureRoleIn" -}}
-{{- $name := print (include "cgpulse.clusterName" .root) ":" .switch }}
-{{- $metadata := include "cgpulse.partMetadata" (dict "root" .root "switch" .switch "component" "controller") -}}
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: {{ $name }}
-  namespace: {{ .namespace | quote }}
-  {{- $metadata | nindent 2 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ quote $name }}}
-{{ include "cgpulse.controllerSubjects" .root }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  name: {{ $name }}
-  namespace: {{ .namespace | quote }}
-  {{- $metadata | nindent 2 }}
-rules:
+{{- define "cgpulse.controllerUser" -}}
+system:serviceaccount:{{ .Release.Namespace }}:{{ include "cgpulse.controllerName" . }}
+{{- end }}
+
+{{- define "cgpulse.byController" -}}
+matchConditions:
+  - name: by-the-controller
+    expression: request.userInfo.username == '{{ include "cgpulse.controllerUser" . }}'
 {{- end }}
 
 {{/* Takes root and switch. */}}
@@ -125,7 +87,7 @@ webhooks:
     sideEffects: {{ .sideEffects | default "None" }}
     namespaceSelector:
       matchExpressions:
-        - {key: kubernetes.io/metadata.name, operator: NotIn, values: {{ list "kube-system" .root.Release.Namespace | uniq | toJson }}}
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: {{ include "cgpulse.systemNamespaces" .root }}}
         {{- with .namespace }}
         - {key: kubernetes.io/metadata.name, operator: In, values: [{{ quote . }}]}
         {{- end }}

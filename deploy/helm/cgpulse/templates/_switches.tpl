@@ -38,6 +38,31 @@ annotations:
   argocd.argoproj.io/sync-options: PruneLast=true
 {{- end }}
 
+{{/*
+A role with its binding, to the service account of its component. Ends with `rules:`.
+Takes the same, and optionally a name other than the switch's, and the one namespace in which it holds.
+*/}}
+{{- define "cgpulse.role" -}}
+{{- $account := get (dict "agent" "cgpulse.name" "controller" "cgpulse.controllerName" "cleanup" "cgpulse.hookName") (.component | default "agent") }}
+{{- $kind := ternary "ClusterRole" "Role" (not .namespace) }}
+{{- $metadata := include "cgpulse.partMetadata" . | fromYaml }}
+{{- $_ := set $metadata "name" (print (include "cgpulse.clusterName" .root) ":" (.name | default .switch)) }}
+{{- with .namespace }}{{ $_ := set $metadata "namespace" . }}{{ end -}}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  {{- toYaml $metadata | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ quote $metadata.name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ include $account .root }}, namespace: {{ .root.Release.Namespace | quote }}}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata:
+  {{- toYaml $metadata | nindent 2 }}
+rules:
+{{- end }}
+
 {{/* Takes root and name. */}}
 {{- define "cgpulse.policyName" -}}
 {{ .name }}.{{ include "cgpulse.name" .root }}.{{ .root.Release.Namespace }}
@@ -45,7 +70,7 @@ annotations:
 
 {{/*
 No policy can guard a policy, so a finalizer keeps it in force through an uninstall that was refused.
-One that can go while its switch stays active says isOptional.
+One that can go with no cleanup says isOptional.
 */}}
 {{- define "cgpulse.policyMetadata" -}}
 name: {{ include "cgpulse.policyName" . }}
@@ -75,6 +100,25 @@ metadata:
   {{- include "cgpulse.policyMetadata" . | nindent 2 }}
 spec:
   failurePolicy: Fail
+{{- end }}
+
+{{/*
+The same for a policy about the pod of an Eviction, which tells nothing of it. So the pods of its namespace are the
+parameters, and the policy runs once for each. It also takes an evictor, whose label spares all other evictions that cost.
+*/}}
+{{- define "cgpulse.evictedPodPolicy" -}}
+{{ include "cgpulse.policy" (merge (dict "binding" (dict "paramRef" (dict "selector" dict "parameterNotFoundAction" "Allow"))) .) }}
+  paramKind: {apiVersion: v1, kind: Pod}
+  matchConstraints:
+    objectSelector:
+      matchLabels: {app.kubernetes.io/managed-by: {{ .evictor }}}
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods/eviction]}
+{{- end }}
+
+{{/* In CEL, that an Eviction cannot pass by such a policy. Takes the evictor. */}}
+{{- define "cgpulse.evictionIsMarked" -}}
+dyn(object).metadata.?labels[?'app.kubernetes.io/managed-by'].orValue('') == '{{ . }}' && dyn(object).?deleteOptions.?preconditions.?uid.hasValue()
 {{- end }}
 
 {{/* A Job's name is also a label's value. */}}

@@ -42,23 +42,11 @@
     - expression: namespaceObject.metadata.?labels[?'cgpulse.io/borrow'].hasValue()
       reason: Forbidden
       message: An agent may evict only in namespaces that have the label cgpulse.io/borrow.
-    - expression: >-
-        dyn(object).metadata.?labels[?'app.kubernetes.io/managed-by'].orValue('') == 'cgpulse' &&
-        dyn(object).?deleteOptions.?preconditions.?uid.hasValue()
+    - expression: {{ include "cgpulse.evictionIsMarked" "cgpulse" | quote }}
       reason: Forbidden
       message: An agent's eviction must have the label app.kubernetes.io/managed-by=cgpulse and the pod's UID.
 ---
-{{- /*
-An Eviction tells nothing of its pod, so the pods of its namespace are the parameters, and the policy runs once for each.
-The object selector spares everyone else's evictions that cost.
-*/}}
-{{ include "cgpulse.policy" (dict "root" . "switch" "colocation" "name" "own-borrowers" "binding" (dict "paramRef" (dict "selector" dict "parameterNotFoundAction" "Allow"))) }}
-  paramKind: {apiVersion: v1, kind: Pod}
-  matchConstraints:
-    objectSelector:
-      matchLabels: {app.kubernetes.io/managed-by: cgpulse}
-    resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods/eviction]}
+{{ include "cgpulse.evictedPodPolicy" (dict "root" . "switch" "colocation" "name" "own-borrowers" "evictor" "cgpulse") }}
   {{- include "cgpulse.byAgent" . | nindent 2 }}
   validations:
     - expression: >-

@@ -24,6 +24,42 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{ toJson $labels }}
   annotations: {{ merge (dict "helm.sh/hook" $events) $annotations | toJson }}
+{{- /* It lasts as long as the account. Were it a part of a switch, the hook would have the right to remove it. */}}
+{{- $policy := include "cgpulse.policyName" (dict "root" . "name" "cleanup") }}
+{{- $metadata := dict "name" $policy "labels" $labels "annotations" (merge (dict "helm.sh/hook" $events) $annotations) }}
+{{- $written := list "cgpulse.io/lending" "cgpulse.io/amplified-allocatable" }}
+{{- range list "resource-amplification-ratio" "cpu-normalization-ratio" "cpu-basic-info" "raw-allocatable" }}
+  {{- $written = append $written (print "node.koordinator.sh/" .) }}
+{{- end }}
+{{- $lent := list }}
+{{- range include "cgpulse.profiles" . | fromYaml }}{{ $lent = concat $lent (list .cpu .memory) }}{{ end }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {{ toJson $metadata }}
+spec: {policyName: {{ $policy }}, validationActions: [Deny]}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {{ toJson $metadata }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes, nodes/status]}
+  matchConditions:
+    - name: by-the-hook
+      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:{{ $name }}'
+  validations:
+    - expression: >-
+        {{- include "cgpulse.changesOnly" (list "metadata" "managedFields" "annotations") | nindent 8 }} &&
+        {{- include "cgpulse.changesOnly" (prepend $written "metadata.?annotations") | nindent 8 }} &&
+        {{- include "cgpulse.changesOnly" (list "status" "capacity" "allocatable") | nindent 8 }} &&
+        {{- include "cgpulse.changesOnly" (prepend $lent "status.?capacity") | nindent 8 }} &&
+        {{- include "cgpulse.changesOnly" (concat (list "status.?allocatable" "cpu" "memory") $lent) | nindent 8 }} &&
+        object.?spec == oldObject.?spec
+      reason: Forbidden
+      message: The cleanup hook may change only the annotations and resources that cgpulse sets on a node.
 {{- /* Under one name, so that each removes an earlier one that has failed. */}}
 {{- range $jobs }}
 ---

@@ -2,10 +2,9 @@
 {{- $part := dict "root" . "switch" "amplification" "component" "controller" }}
 {{- $source := .Values.amplification.config_map | splitList "/" }}
 {{- $namespace := ternary (first $source) .Release.Namespace (eq (len $source) 2) }}
-{{- $controller := print "system:serviceaccount:" .Release.Namespace ":" (include "cgpulse.controllerName" .) }}
 {{- $ratio := "node.koordinator.sh/resource-amplification-ratio" }}
 {{- $records := list "node.koordinator.sh/raw-allocatable" "cgpulse.io/amplified-allocatable" -}}
-{{ include "cgpulse.featureRole" $part }}
+{{ include "cgpulse.role" $part }}
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
   # To warn when a lower ratio leaves a node less than its pods request.
   - {apiGroups: [""], resources: [pods], verbs: [list]}
@@ -13,7 +12,7 @@
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   {{- end }}
 ---
-{{ include "cgpulse.featureRoleIn" (merge (dict "namespace" $namespace) $part) }}
+{{ include "cgpulse.role" (merge (dict "namespace" $namespace) $part) }}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ last $source | quote }}], verbs: [list, watch]}
 {{- if include "cgpulse.amplifies" . }}
 ---
@@ -27,7 +26,7 @@
       - name: not-in-passing
         expression: >-
           !request.userInfo.username.startsWith('system:serviceaccount:') ||
-          request.userInfo.username == '{{ $controller }}' ||
+          request.userInfo.username == '{{ include "cgpulse.controllerUser" . }}' ||
           object.metadata.?annotations[?'{{ $ratio }}'] != oldObject.metadata.?annotations[?'{{ $ratio }}'] ||
           ['cpu', 'memory'].exists(name, object.?status.?allocatable[?name] != oldObject.?status.?allocatable[?name])
 ---
@@ -36,9 +35,7 @@
   matchConstraints:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes/status]}
-  matchConditions:
-    - name: by-the-controller
-      expression: request.userInfo.username == '{{ $controller }}'
+  {{- include "cgpulse.byController" . | nindent 2 }}
   validations:
     - expression: >-
         {{- include "cgpulse.changesOnly" (list "metadata" "managedFields" "annotations") | nindent 8 }} &&

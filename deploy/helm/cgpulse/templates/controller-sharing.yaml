@@ -6,10 +6,10 @@
 {{- fail "The webhooks never see kube-system or the release's namespace. Put the group, and sharing.namespace, in another." }}
 {{- end }}
 {{- $part := dict "root" . "switch" "sharing" "component" "controller" -}}
-{{ include "cgpulse.featureRole" $part }}
+{{ include "cgpulse.role" $part }}
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
 ---
-{{ include "cgpulse.featureRoleIn" (merge (dict "namespace" $own.namespace) $part) }}
+{{ include "cgpulse.role" (merge (dict "namespace" $own.namespace) $part) }}
   - {apiGroups: [""], resources: [pods, limitranges], verbs: [list, watch]}
   {{- if eq $own.mode "active" }}
   - {apiGroups: [""], resources: [pods/resize], verbs: [patch]}

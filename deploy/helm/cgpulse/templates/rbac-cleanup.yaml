@@ -4,30 +4,29 @@ while one runs. Each role stands alone, since the hook deletes them one by one.
 */}}
 {{- if .Values.cleanup.hooks }}
 {{- $controller := include "cgpulse.controllerName" . }}
-{{- $policies := dict
-  "colocation" (list "own-node" "evictions" "own-borrowers" "own-events" "own-predictions" "borrowers" "guard-colocation" "warn-colocation")
+{{- $withFinalizers := dict
+  "colocation" (list "own-node" "evictions" "own-borrowers" "own-events" "borrowers" "guard-colocation" "warn-colocation")
   "amplification" (list "own-cpu-info" "own-conflict-events" "node-ratios" "guard-amplification" "warn-amplification") }}
 {{- range $switch := include "cgpulse.activeSwitches" . | splitList " " | compact }}
 {{- $isColocation := eq $switch "colocation" }}
 {{- $roles := ternary (list "lender") (list $switch "controller" "controller-reader") $isColocation }}
 {{- if eq $switch "amplification" }}{{ $roles = append $roles "cpu-info" }}{{ end }}
-{{- $name := print (include "cgpulse.clusterName" $) ":cleanup-" $switch }}
-{{- $metadata := include "cgpulse.partMetadata" (dict "root" $ "switch" $switch "component" "cleanup") }}
+{{- $optional := ternary (list "own-predictions") (list "own-webhooks" "controller-events" "resizes") $isColocation }}
+{{- if eq $switch "rightsizing" }}{{ $optional = concat $optional (list "controller-evictions" "replaceable-pods") }}{{ end }}
+{{- $part := dict "root" $ "switch" $switch "component" "cleanup" "name" (print "cleanup-" $switch) }}
+{{- $name := print (include "cgpulse.clusterName" $) ":" $part.name }}
 ---
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: {{ $name }}
-  {{- $metadata | nindent 2 }}
-rules:
-  - apiGroups: [""]
-    resources: [nodes, pods]
-    verbs: [list]
+{{ include "cgpulse.role" $part }}
   {{- if $isColocation }}
+  - {apiGroups: [""], resources: [nodes, pods], verbs: [list]}
   - {apiGroups: [""], resources: [nodes, nodes/status], verbs: [patch]}
   {{- else if eq $switch "amplification" }}
+  - {apiGroups: [""], resources: [nodes, pods], verbs: [list]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
-  {{- else if eq $switch "rightsizing" }}
+  {{- else if eq $switch "sharing" }}
+  # A Role would go with the group's namespace, and the hook would then fail.
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  {{- else }}
   - {apiGroups: [autoscaling.crane.io], resources: [effectiveverticalpodautoscalers], verbs: [list]}
   {{- end }}
   - apiGroups: [rbac.authorization.k8s.io]
@@ -48,31 +47,26 @@ rules:
       - {{ include "cgpulse.clusterName" $ }}:{{ . }}
       {{- end }}
     verbs: [delete]
-  {{- with get $policies $switch }}
+  {{- range $verbs, $policies := dict "delete" $optional "patch, delete" (get $withFinalizers $switch) }}
+  {{- with $policies }}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingadmissionpolicybindings, validatingadmissionpolicies]
     resourceNames:
       {{- range . }}
       - {{ include "cgpulse.policyName" (dict "root" $ "name" .) }}
       {{- end }}
-    verbs: [patch, delete]
+    verbs: [{{ $verbs }}]
   {{- end }}
-  {{- if not $isColocation }}
+  {{- end }}
+{{- if not $isColocation }}
   - apiGroups: [admissionregistration.k8s.io]
-    resources: [validatingadmissionpolicybindings, validatingadmissionpolicies, mutatingwebhookconfigurations]
-    resourceNames: [{{ include "cgpulse.webhookName" (dict "root" $ "switch" $switch) }}, own-webhooks.{{ $controller }}.{{ $.Release.Namespace }}]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [{{ include "cgpulse.webhookName" $part }}]
     verbs: [delete]
+---
+{{ include "cgpulse.role" (merge (dict "namespace" $.Release.Namespace) $part) }}
   - {apiGroups: [apps], resources: [deployments], resourceNames: [{{ $controller }}], verbs: [delete]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [{{ $controller }}], verbs: [delete]}
-  {{- end }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: {{ $name }}
-  {{- $metadata | nindent 2 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ quote $name }}}
-subjects:
-  - {kind: ServiceAccount, name: {{ include "cgpulse.hookName" $ }}, namespace: {{ $.Release.Namespace | quote }}}
+{{- end }}
 {{- end }}
 {{- end }}

@@ -2,7 +2,6 @@
 {{- with $features := include "cgpulse.features" . | splitList " " | compact }}
 {{- $name := include "cgpulse.controllerName" $ }}
 {{- $role := print (include "cgpulse.clusterName" $) ":controller" }}
-{{- $policy := print "own-webhooks." $name "." $.Release.Namespace }}
 {{- $labels := include "cgpulse.controllerPartLabels" $ }}
 {{- $webhooks := list }}
 {{- $writes := false }}
@@ -57,42 +56,4 @@ metadata:
   labels: {{ $labels }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ quote $role }}}
 {{ include "cgpulse.controllerSubjects" $ }}
----
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicyBinding
-metadata:
-  name: {{ $policy }}
-  labels: {{ $labels }}
-spec: {policyName: {{ $policy }}, validationActions: [Deny]}
----
-# Whoever may patch a webhook could otherwise point it at every Secret of the cluster.
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicy
-metadata:
-  name: {{ $policy }}
-  labels: {{ $labels }}
-spec:
-  failurePolicy: Fail
-  matchConstraints:
-    resourceRules:
-      - {apiGroups: [admissionregistration.k8s.io], apiVersions: [v1], operations: [UPDATE], resources: [mutatingwebhookconfigurations]}
-  matchConditions:
-    - name: by-the-controller
-      expression: request.userInfo.username == 'system:serviceaccount:{{ $.Release.Namespace }}:{{ $name }}'
-  validations:
-    - expression: >-
-        object.metadata.?labels == oldObject.metadata.?labels &&
-        object.metadata.?finalizers == oldObject.metadata.?finalizers &&
-        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
-        size(object.webhooks) == size(oldObject.webhooks) &&
-        object.webhooks.all(new, oldObject.webhooks.exists(old,
-        {{- range list "rules" "namespaceSelector" "objectSelector" "matchPolicy" "failurePolicy" "timeoutSeconds" "sideEffects" "reinvocationPolicy" "admissionReviewVersions" "clientConfig.?url" "clientConfig.?service.?namespace" "clientConfig.?service.?name" "clientConfig.?service.?port" }}
-        new.?{{ . }} == old.?{{ . }} &&
-        {{- end }}
-        {{- /* Conditions are joined by "and", so this one can only narrow what the chart gave. */}}
-        new.?matchConditions.orValue([]).filter(each, each.name != 'has-autoscalers') ==
-        old.?matchConditions.orValue([]).filter(each, each.name != 'has-autoscalers') &&
-        new.name == old.name))
-      reason: Forbidden
-      message: The controller may change only the caBundle and the path of its webhooks, and narrow them.
 {{- end }}

@@ -1,11 +1,7 @@
 {{- /* Every right to write. The admission policies confine them. */}}
-{{- if include "cgpulse.lends" . -}}
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: {{ include "cgpulse.lender" . }}
-  {{- include "cgpulse.lenderMetadata" . | nindent 2 }}
-rules:
+{{- if include "cgpulse.lends" . }}
+{{- $labels := dict "cgpulse.io/profile" .Values.colocation.profile "needed-by.cgpulse.io/colocation" .Release.Namespace -}}
+{{ include "cgpulse.role" (dict "root" . "switch" "colocation" "name" "lender" "labels" $labels) }}
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
@@ -17,13 +13,4 @@ rules:
     resources: [timeseriespredictions/status]
     verbs: [patch]
   {{- end }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: {{ include "cgpulse.lender" . }}
-  {{- include "cgpulse.lenderMetadata" . | nindent 2 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ include "cgpulse.lender" . | quote }}}
-subjects:
-  - {kind: ServiceAccount, name: {{ include "cgpulse.name" . }}, namespace: {{ .Release.Namespace | quote }}}
 {{- end }}

@@ -1,6 +1,20 @@
 {{- $monitor := .Values.serviceMonitor }}
 {{- $cadvisor := "(container|machine|cadvisor)_.+" }}
-{{- if or $monitor.enabled $monitor.replaceCadvisor -}}
+{{- if or $monitor.enabled $monitor.replaceCadvisor }}
+{{- if not .Values.access.tokenSecret }}
+# Every node gets to see the token of a scrape, so it is not Prometheus' own. Kubernetes fills this in.
+apiVersion: v1
+kind: Secret
+type: kubernetes.io/service-account-token
+metadata:
+  name: {{ include "cgpulse.name" . }}-scrape-token
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "cgpulse.labels" . | nindent 4 }}
+  annotations:
+    kubernetes.io/service-account.name: {{ include "cgpulse.name" . }}-viewer
+---
+{{- end }}
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:

@@ -1,6 +1,5 @@
 """What an active release's admission policies let through. The requests are server-side dry runs, with real tokens."""
 
-import json
 from dataclasses import dataclass
 
 import pytest
@@ -8,7 +7,7 @@ import pytest
 from collector.policy.predictions import API_PATH
 from collector.policy.resources import PROFILES, Profile
 from tests.support.agent import eventually
-from tests.support.callers import ADMITTED, Caller
+from tests.support.callers import ADMITTED, Caller, event, type_errors
 from tests.support.cluster import Namespace, container, kubectl, pod, temporary_namespace
 from tests.support.lending import advertise, allow_borrowing, lent, nodes_without_kubelets, placed
 from tests.support.release import temporary_release
@@ -56,21 +55,8 @@ def scene(request, tmp_path_factory):
     kubectl("delete", PREDICTION_CRD)  # The chart keeps it.
 
 
-def event(kind, name, namespace=None, host="here", component="cgpulse"):
-    return {
-        "metadata": {"name": "some.event"},
-        "involvedObject": {"apiVersion": "v1", "kind": kind, "name": name, "namespace": namespace},
-        "source": {"component": component, "host": host},
-    }
-
-
 def test_the_api_server_finds_no_type_error_in_a_policy(scene):
-    def statuses():
-        policies = json.loads(kubectl("get", "validatingadmissionpolicies", "--output=json"))["items"]
-        found = [each.get("status", {}) for each in policies if each["metadata"]["name"].endswith(scene.agents.name)]
-        return all("observedGeneration" in each for each in found) and found
-
-    assert not [each["typeChecking"] for each in eventually(statuses) if each.get("typeChecking")]
+    assert not type_errors(scene.agents)
 
 
 def test_an_agent_advertises_on_its_own_node_only(scene):

@@ -1,5 +1,6 @@
 """The image and the chart on a real cluster. Run tests/lab/bin/build-image first, outside the cluster."""
 
+import base64
 import copy
 import re
 
@@ -93,6 +94,24 @@ def test_a_tenant_sees_no_other_namespace_by_any_route(agent, tenants):
         assert not client.targets(Selector(ids=range(1, 2000), kinds="node"))
 
 
+@pytest.fixture(scope="module")
+def scrape_token(release):
+    """The one that the chart's monitor names. The lab has no Operator, so only its Secret is installed."""
+    rendered = render(namespace=release.namespace.name, serviceMonitor={"enabled": True})
+    source = only("ServiceMonitor", rendered)["spec"]["endpoints"][0]["authorization"]["credentials"]
+    release.namespace.apply(only("Secret", rendered))
+    data = eventually(lambda: release.namespace.get(f"secret/{source['name']}").get("data"))
+    return base64.b64decode(data[source["key"]]).decode()
+
+
+def test_the_monitors_token_may_only_read_nodes_metrics(release, scrape_token):
+    def rights(flag):
+        return {tuple(line.split()) for line in release.namespace.kubectl("auth", "can-i", "--list", flag).splitlines()}
+
+    anyones = rights(f"--as=system:serviceaccount:{release.namespace.name}:nobody")
+    assert rights(f"--token={scrape_token}") - anyones == {("nodes/metrics", "[]", "[]", "[get]")}
+
+
 def job_of_monitor(**values):
     """The scrape job that the Prometheus Operator makes of the chart's monitor, and the labels that it gives a pod."""
     [endpoint] = only("ServiceMonitor", render(serviceMonitor=values))["spec"]["endpoints"]
@@ -117,7 +136,7 @@ def job_of_example():
     return job, {"__meta_kubernetes_pod_container_port_name": "https"}
 
 
-def test_prometheus_keeps_only_new_series_unless_told_to_replace_cadvisor(agent, release, tenants):
+def test_prometheus_keeps_only_new_series_unless_told_to_replace_cadvisor(agent, release, tenants, scrape_token):
     setups = {
         "monitor": job_of_monitor(enabled=True),
         "example": job_of_example(),
@@ -127,7 +146,8 @@ def test_prometheus_keeps_only_new_series_unless_told_to_replace_cadvisor(agent,
     for setup, (job, labels) in setups.items():
         labels |= {"__meta_kubernetes_pod_node_name": "lab", "job": "cgpulse", "setup": setup}
         target = {"targets": [f"{agent.ip}:9810"], "labels": labels}
-        credentials = {"credentials": token_of(release.namespace)}
+        token = token_of(release.namespace, "--audience=cgpulse") if setup == "example" else scrape_token
+        credentials = {"credentials": token}
         jobs.append(job | {"job_name": setup, "authorization": credentials, "static_configs": [target]})
 
     with run_prometheus(scrape_configs=jobs) as prometheus:
