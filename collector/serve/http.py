@@ -1,5 +1,6 @@
 """The HTTP listener: Prometheus pages behind the guard, and the health paths in front of it."""
 
+import asyncio
 import contextlib
 import logging
 import os
@@ -147,6 +148,7 @@ class HttpServer:
                     for batch in _batches(chunks):
                         await response.write(batch)
                         note_progress()
+                        await asyncio.sleep(0)  # TLS hears of a failed write only in the loop's next turn.
         return response
 
 

@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, NoReturn
 
 import grpc
 from google.protobuf import message_factory
 from google.protobuf.descriptor import MethodDescriptor
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from collector.client import cgpulse_pb2 as pb
@@ -26,6 +26,7 @@ from collector.serve.tls import Tls
 SERVICE = pb.DESCRIPTOR.services_by_name["Collector"]
 MAX_REQUEST_BYTES = 1 << 20
 MAX_CALLS = 1024
+MAX_HEALTH_CALLS = 64  # Of each method. They take no credential, so they must not fill MAX_CALLS.
 LARGE_REQUEST_BYTES = 16 << 10
 MAX_LARGE_REQUESTS = 16  # A call holds its request, parsed, for as long as it lasts.
 
@@ -72,7 +73,18 @@ class Caller:
         return self.scope
 
     async def refuse(self, code: grpc.StatusCode, message: str) -> NoReturn:
-        await self._context.abort(code, message, ((REFUSAL_MARK, "1"),))
+        await _refuse(self._context, code, message)
+
+
+async def _refuse(context: Context, code: grpc.StatusCode, message: str) -> NoReturn:
+    await context.abort(code, message, ((REFUSAL_MARK, "1"),))
+
+
+async def _read(context: Context) -> bytes:
+    data = await context.read()
+    if not isinstance(data, bytes):
+        raise UserError("The call ended without a request. Send one message.")
+    return data
 
 
 def _serialize(reply: Any) -> bytes:
@@ -109,10 +121,13 @@ class RpcServer:
     @contextlib.asynccontextmanager
     async def listen_at(self, where: str, tls: Tls | None) -> AsyncIterator[int]:
         """Takes HOST:PORT or unix:PATH, and gives the port."""
-        handlers = [grpc.method_handlers_generic_handler(SERVICE.full_name, self._handlers)]
+        health_handlers = {"Check": _health_handler(self._health.Check), "Watch": _health_handler(self._health.Watch)}
+        handlers = [
+            grpc.method_handlers_generic_handler(SERVICE.full_name, self._handlers),
+            grpc.method_handlers_generic_handler(health.SERVICE_NAME, health_handlers),
+        ]
         options = (*_OPTIONS, ("grpc.max_allowed_incoming_connections", affordable(MAX_GRPC_CONNECTIONS)))
         server = grpc.aio.server(handlers=handlers, options=options, maximum_concurrent_rpcs=MAX_CALLS)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         reflection_pb2_grpc.add_ServerReflectionServicer_to_server(_GuardedReflection(self._admit), server)  # type: ignore[no-untyped-call]
         await self.set_ready(False)
         try:
@@ -137,10 +152,11 @@ class RpcServer:
     ) -> "grpc.RpcMethodHandler[Any, Any]":
         request_type = message_factory.GetMessageClass(method.input_type)
 
-        async def handle(data: bytes, context: Context) -> Any:
+        async def handle(context: Context) -> None:
             caller = await self._admit(context)
             if not self._is_ready:
                 await caller.refuse(grpc.StatusCode.UNAVAILABLE, "The agent is taking its first samples. Try again.")
+            data = await _read(context)
             is_large = len(data) > LARGE_REQUEST_BYTES
             if is_large and self._large_requests >= MAX_LARGE_REQUESTS:
                 await caller.refuse(
@@ -151,26 +167,53 @@ class RpcServer:
             self._large_requests += is_large
             try:
                 request = parse_request(request_type, data)
-                if not method.server_streaming:
-                    return await call(request, caller)
-                async with contextlib.aclosing(call(request, caller)) as replies:
-                    async for reply in replies:
-                        await _write(context, reply)
-            except UserError as error:
-                await caller.refuse(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+                if method.server_streaming:
+                    async with contextlib.aclosing(call(request, caller)) as replies:
+                        async for reply in replies:
+                            await context.write(reply)
+                else:
+                    await context.write(await call(request, caller))
             finally:
                 self._large_requests -= is_large
-            return None
 
-        bind = grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
-        return bind(handle, None, _serialize)
+        return _bound(handle)
 
 
-async def _write(context: Context, reply: Any) -> None:
-    try:
-        await context.write(reply)
-    except grpc.aio.InternalError:  # The caller has gone, and gRPC would log a fault if it has not heard of that yet.
-        raise asyncio.CancelledError from None
+def _health_handler(call: Callable[[Any, Context], Any]) -> "grpc.RpcMethodHandler[Any, Any]":
+    places = asyncio.Semaphore(MAX_HEALTH_CALLS)
+
+    async def handle(context: Context) -> None:
+        if places.locked():
+            message = f"This agent serves {MAX_HEALTH_CALLS} such health calls at once. End another one."
+            await _refuse(context, grpc.StatusCode.RESOURCE_EXHAUSTED, message)
+        async with places:
+            if len(data := await _read(context)) > LARGE_REQUEST_BYTES:
+                raise UserError(f"That is too long for a service's name. Give {SERVICE.full_name}, or none.")
+            await context.write(await call(parse_request(health_pb2.HealthCheckRequest, data), context))
+
+    return _bound(handle)
+
+
+def _bound(handle: Callable[[Context], Awaitable[None]]) -> "grpc.RpcMethodHandler[Any, Any]":
+    """As a stream each way, which is the same on the wire.
+
+    Otherwise gRPC would wait for the request and send the reply itself, and a stranger who stalled either would hold
+    one of MAX_CALLS unseen.
+    """
+
+    async def explain(context: Context) -> None:
+        try:
+            await handle(context)
+        except UserError as error:
+            await _refuse(context, grpc.StatusCode.INVALID_ARGUMENT, str(error))
+
+    async def serve(requests: object, context: Context) -> None:
+        try:
+            await explain(context)
+        except grpc.aio.InternalError:  # The caller has gone, and gRPC would log a fault if it has yet to hear of that.
+            raise asyncio.CancelledError from None
+
+    return grpc.stream_stream_rpc_method_handler(serve, None, _serialize)
 
 
 class _GuardedReflection(reflection.aio.ReflectionServicer):

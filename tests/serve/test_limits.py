@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import resource
 import socket
+import struct
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -11,18 +12,21 @@ import grpc
 import psutil
 import pytest
 from aiohttp import web
+from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 from collector.client import Client, ClientError, Selector, Unreachable
 from collector.client import cgpulse_pb2 as pb
-from collector.config import Address
+from collector.config import Address, Settings
+from collector.serve.access import Guard
 from collector.serve.connections import MAX_GRPC_CONNECTIONS, MAX_HTTP_CONNECTIONS, MAX_SCRAPES
 from collector.serve.event_service import MAX_WATCHERS
 from collector.serve.history_service import HistoryService
-from collector.serve.http import listening
-from collector.serve.rpc import MAX_CALLS, MAX_LARGE_REQUESTS
+from collector.serve.http import HttpServer, listening
+from collector.serve.rpc import MAX_CALLS, MAX_HEALTH_CALLS, MAX_LARGE_REQUESTS
 from collector.serve.service import MAX_SUBSCRIBERS
+from collector.serve.tls import load_tls
 from tests.support.access import get, trusting
-from tests.support.agent import eventually, run_agent
+from tests.support.agent import eventually, run_agent, until
 from tests.support.certificates import Authority
 from tests.support.trees import Tree
 
@@ -31,6 +35,7 @@ HEADROOM = 192 * MIB
 TOKEN = "s3cret"
 SCRAPE = f"GET /metrics HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {TOKEN}\r\n\r\n".encode()
 NODE = Selector(kinds="node")
+STATUS, CHECK, WATCH = "/cgpulse.v1.Collector/GetStatus", "/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch"
 
 
 class Capped:
@@ -76,8 +81,10 @@ def shared(tmp_path_factory):
 
 @pytest.fixture
 def capped(shared):
+    logged = len(shared.agent.log)
     yield shared
     shared.assert_serving()
+    assert "Traceback" not in shared.agent.log[logged:]  # Or only the agent's exit shows it, and blames the last test.
 
 
 @pytest.fixture
@@ -138,6 +145,37 @@ async def test_a_connection_that_is_idle_or_takes_no_data_is_closed_in_time(monk
         stalled.sendall(SCRAPE)
         assert [await asyncio.to_thread(each.recv, 1) for each in (silent, hesitant)] == [b"", b""]
         await given_up.wait()
+
+
+@pytest.mark.parametrize("is_encrypted", [False, True])
+async def test_a_page_ends_quietly_at_the_first_write_after_its_scraper_has_gone(tmp_path, held, caplog, is_encrypted):
+    authority, written, ended = Authority("test"), [], asyncio.Event()
+    certificate, key = authority.issue().save(tmp_path)
+    settings = Settings(tls_cert_file=certificate, tls_key_file=key) if is_encrypted else Settings()
+
+    def page(request, scope):
+        try:
+            scraper.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            scraper.close()
+            for number in range(20):
+                written.append(number)
+                yield bytes(MIB)
+        finally:
+            ended.set()
+
+    server = HttpServer(
+        SimpleNamespace(namespaces=list), SimpleNamespace(is_ready=True), Guard(settings, settings.http)
+    )
+    server.add_page("/metrics", page)
+    async with server.listen(Address("127.0.0.1", 0), load_tls(settings)) as address, asyncio.timeout(60):
+        scraper = dial(str(address), held)
+        if is_encrypted:
+            tls = trusting(authority.certificate)
+            scraper = await asyncio.to_thread(tls.wrap_socket, scraper, server_hostname="localhost")
+        scraper.sendall(SCRAPE)
+        await ended.wait()
+    assert len(written) <= 3
+    assert not caplog.messages
 
 
 @pytest.mark.parametrize("headers", [b"A: " + b"a" * 9000 + b"\r\n", b"A: a\r\n" * 200], ids=["long", "many"])
@@ -207,18 +245,51 @@ def test_one_stream_too_many_is_refused_until_another_ends(capped, start, most, 
         eventually(is_served)
 
 
-async def test_one_call_too_many_is_refused(capped):
+@contextlib.asynccontextmanager
+async def open_calls(capped, method, count, metadata=()):
+    """Calls that have yet to send their request."""
     credentials = grpc.ssl_channel_credentials(capped.authority.certificate)
     async with grpc.aio.secure_channel(capped.agent.grpc, credentials, [("grpc.enable_http_proxy", 0)]) as channel:
-        calls = [channel.unary_stream("/grpc.health.v1.Health/Watch")(b"", timeout=60) for _ in range(MAX_CALLS + 1)]
-        replies = await asyncio.gather(*(call.read() for call in calls), return_exceptions=True)
-    assert {each.code() for each in replies if not isinstance(each, bytes)} == {grpc.StatusCode.RESOURCE_EXHAUSTED}
+        yield [channel.stream_stream(method)(metadata=metadata) for _ in range(count)]
+
+
+async def refusals(calls, count):
+    await until(lambda: sum(call.done() for call in calls) >= count)
+    return {await call.code() for call in calls if call.done()}
+
+
+async def test_one_call_too_many_is_refused(capped):
+    async with open_calls(capped, STATUS, MAX_CALLS + 1, [("authorization", f"Bearer {TOKEN}")]) as calls:
+        assert await refusals(calls, 1) == {grpc.StatusCode.RESOURCE_EXHAUSTED}
 
     def is_served():
         with contextlib.suppress(ClientError):
             return capped.client.status()
 
     eventually(is_served)
+
+
+@pytest.mark.parametrize(
+    ("method", "kept"),
+    [(WATCH, MAX_HEALTH_CALLS), (CHECK, MAX_HEALTH_CALLS), (STATUS, 0), ("/cgpulse.v1.Collector/Subscribe", 0)],
+)
+async def test_calls_without_a_credential_leave_room_for_those_with_one(capped, method, kept):
+    async with open_calls(capped, method, MAX_CALLS) as calls:
+        codes = await refusals(calls, MAX_CALLS - kept)
+        assert codes <= {grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAUTHENTICATED}
+        capped.assert_serving()
+
+
+async def test_health_is_told_without_a_credential_and_a_check_gets_past_any_number_of_watches(capped):
+    async def status(call):
+        await call.write(b"")
+        return HealthCheckResponse.FromString(await call.read()).status
+
+    async with open_calls(capped, WATCH, MAX_HEALTH_CALLS + 1) as watches:
+        assert await refusals(watches, 1) == {grpc.StatusCode.RESOURCE_EXHAUSTED}
+        async with open_calls(capped, CHECK, 1) as (check,):
+            watch = next(each for each in watches if not each.done())
+            assert await status(check) == await status(watch) == HealthCheckResponse.SERVING
 
 
 @pytest.mark.parametrize(("scope", "most"), [(None, 8), (frozenset(["shop"]), 4)])

@@ -7,7 +7,8 @@ import pytest
 
 from collector.client import Client, Selector
 from collector.client import cgpulse_pb2 as pb
-from collector.serve.rpc import _write
+from collector.errors import UserError
+from collector.serve.rpc import _bound
 from tests.support.agent import eventually, run_agent
 
 
@@ -33,7 +34,15 @@ def test_one_that_stops_reading_holds_up_nobody_and_later_gets_every_frame(tree)
         eventually(lambda: client.status().subscribers == 0)
 
 
-async def test_a_write_that_fails_because_the_caller_has_gone_is_a_cancellation_and_no_fault():
-    context = AsyncMock(**{"write.side_effect": grpc._cython.cygrpc.ExecuteBatchError})
+@pytest.mark.parametrize("is_refused", [False, True])
+async def test_an_answer_that_fails_because_the_caller_has_gone_is_a_cancellation_and_no_fault(is_refused):
+    async def handle(context):
+        if is_refused:
+            raise UserError("No.")
+        await context.write(b"")
+
+    context = AsyncMock(
+        **dict.fromkeys(["write.side_effect", "abort.side_effect"], grpc._cython.cygrpc.ExecuteBatchError)
+    )
     with pytest.raises(asyncio.CancelledError):
-        await _write(context, b"")
+        await _bound(handle).stream_stream(None, context)
