@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from collector.policy.pods import Pod
 from collector.sampling.mounts import find_hierarchies
 from tests.support.agent import Scrape, eventually, open_url, run_agent
 from tests.support.cgroups import CGROUP_ROOT, Cgroup
@@ -70,12 +71,6 @@ def run_node_agent(*arguments, **options):
     return run_agent(*arguments, finds_runtime=True, **options)
 
 
-def cgroup_of(pod):
-    """Of a snapshot's first container."""
-    path = f"kubepods/{pod.qos_class.lower().replace('guaranteed', '')}/pod{pod.uid}/{pod.containers[0].id}"
-    return Cgroup({name: folder / path for name, folder in find_hierarchies(CGROUP_ROOT).folders.items()})
-
-
 def container(name="app", script="exec sleep 86400", **fields):
     return {"name": name, "image": IMAGE, "imagePullPolicy": "Never", "command": ["sh", "-c", script], **fields}
 
@@ -116,16 +111,13 @@ class Namespace:
         return json.loads(self.kubectl("get", name, "--output=json"))
 
 
-class PodCgroup:
+class PodCgroup(Cgroup):
     """A pod's first container, on cgroup v1 as the lab's cluster has it."""
 
     def __init__(self, namespace, name):
-        found = namespace.get(f"pod/{name}")
-        container_id = found["status"]["containerStatuses"][0]["containerID"].partition("//")[2]
-        self._path = f"kubepods/{found['status']['qosClass'].lower()}/pod{found['metadata']['uid']}/{container_id}"
-
-    def file(self, name):
-        return Path("/sys/fs/cgroup", name.partition(".")[0], self._path, name)
+        found = Pod.from_api(namespace.get(f"pod/{name}"))
+        path = f"kubepods/{found.qos_class.lower().replace('guaranteed', '')}/pod{found.uid}/{found.containers[0].id}"
+        super().__init__({key: folder / path for key, folder in find_hierarchies(CGROUP_ROOT).folders.items()})
 
     def read(self, file):
         return self.file(file).read_text()

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from tests.support.cluster import temporary_namespace
+from tests.support.colocation_chart import borrowing_namespace
 from tests.support.helm import PROJECT
 
 
@@ -26,4 +27,10 @@ def image():
 @pytest.fixture
 def namespace():
     with temporary_namespace() as made:
+        yield made
+
+
+@pytest.fixture
+def batch():
+    with borrowing_namespace() as made:
         yield made

@@ -18,7 +18,7 @@ from collector.runtime.cri import cri_for
 from collector.sampling.mounts import find_hierarchies
 from tests.support.agent import eventually
 from tests.support.cgroups import CGROUP_ROOT, SPIN, Cgroup
-from tests.support.cluster import cgroup_of, container, kubectl, nothing_advertised, pod, run_node_agent, stopped
+from tests.support.cluster import PodCgroup, container, kubectl, nothing_advertised, pod, run_node_agent, stopped
 from tests.support.colocated import memory_limit_of, quota_of
 
 LENT = 600 * psutil.cpu_count()  # Out of reach in a surge that gets a third of the cores, and within it when quiet.
@@ -37,7 +37,7 @@ class Job:
         return Pod.from_api(self.namespace.get("pod/job"))
 
     def cgroup(self):
-        return cgroup_of(self.pod)
+        return PodCgroup(self.namespace, "job")
 
     def runtimes_record(self):
         async def ask():
@@ -143,7 +143,7 @@ def test_a_normalized_quota_follows_the_kubelets_resizes_and_a_refused_one_does_
         return run_manager("disabled", writer, tmp_path, "--amplification-mode=active")
 
     namespace.run(pod("web", container(resources={"limits": {"cpu": "2"}, "requests": {"cpu": "10m"}})))
-    cgroup = cgroup_of(web())
+    cgroup = PodCgroup(namespace, "web")
     try:
         kubectl("annotate", "node/lab", f"{NORMALIZATION_ANNOTATION}=2.00")
         with agent() as first:

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.cluster import container, pod, temporary_namespace
-from tests.support.colocation_chart import borrowing_namespace, online_shop, release_that_may_lend
+from tests.support.colocation_chart import online_shop, release_that_may_lend
 from tests.support.release import temporary_release
 
 
@@ -28,12 +28,6 @@ def release(image, tenants, tmp_path_factory):
 @pytest.fixture
 def lending_release(image, tmp_path):
     with release_that_may_lend(image, tmp_path / "state") as made:
-        yield made
-
-
-@pytest.fixture
-def batch():
-    with borrowing_namespace() as made:
         yield made
 
 

@@ -18,7 +18,7 @@ from tests.support.amplification import ratios
 from tests.support.autoscalers import autoscaler, proportional, workload
 from tests.support.callers import ADMITTED, Caller
 from tests.support.cluster import PodCgroup, container, kubectl, pod
-from tests.support.colocation_chart import CPU, borrowing_namespace
+from tests.support.colocation_chart import CPU
 from tests.support.controller import NAME
 from tests.support.lending import advertise, lent
 
@@ -41,12 +41,6 @@ def watching(*arguments):
         finally:
             watch.terminate()
             lines += watch.stdout.read().splitlines()
-
-
-@pytest.fixture
-def batch():
-    with borrowing_namespace() as made:
-        yield made
 
 
 @pytest.fixture

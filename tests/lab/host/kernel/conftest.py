@@ -15,6 +15,7 @@ from collector.sampling.budget import descriptor_budget, raise_descriptor_limit
 from tests.support import cgroups
 from tests.support.agent import run_agent
 from tests.support.node import SteppedNode
+from tests.support.one_core import one_core_node
 
 
 @pytest.fixture
@@ -46,6 +47,19 @@ def pod(_shared, request):
     made = _shared[0].child(request.node.name)
     yield made
     made.remove()
+
+
+@pytest.fixture(scope="module")
+def _active(tmp_path_factory, active_flag):
+    with one_core_node(tmp_path_factory.mktemp("node")) as node, node.run_agent("active", active_flag) as agent:
+        yield node, agent
+
+
+@pytest.fixture
+def active(_active):
+    """A node with no pods, and the module's one agent, which colocates with the module's `active_flag`."""
+    yield _active
+    _active[0].clear()
 
 
 @pytest.fixture

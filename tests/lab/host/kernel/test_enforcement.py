@@ -15,8 +15,6 @@ from tests.support.colocated import memory_limit_of, quota_of
 from tests.support.objects import MI, container
 from tests.support.one_core import BATCH, QUOTA, one_core_node, reasons, surge, wait_for_throttle
 
-HOLD = "--colocation-throttle-hold=500ms"
-
 
 @pytest.fixture
 def node(tmp_path):
@@ -25,15 +23,8 @@ def node(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def _active(tmp_path_factory):
-    with one_core_node(tmp_path_factory.mktemp("node")) as node, node.run_agent("active", HOLD) as agent:
-        yield node, agent
-
-
-@pytest.fixture
-def active(_active):
-    yield _active
-    _active[0].clear()
+def active_flag():
+    return "--colocation-throttle-hold=500ms"
 
 
 def test_a_borrower_gets_its_limits_in_its_own_period_and_nothing_else_is_written(active):

@@ -6,22 +6,12 @@ from tests.support.agent import eventually
 from tests.support.cgroups import SPIN
 from tests.support.colocated import quota_of
 from tests.support.objects import container
-from tests.support.one_core import BATCH, limited, normalize, one_core_node, reasons, surge, wait_for_throttle
+from tests.support.one_core import BATCH, limited, normalize, reasons, surge, wait_for_throttle
 
 
 @pytest.fixture(scope="module")
-def _active(tmp_path_factory):
-    with (
-        one_core_node(tmp_path_factory.mktemp("node")) as node,
-        node.run_agent("active", "--amplification-mode=active") as agent,
-    ):
-        yield node, agent
-
-
-@pytest.fixture
-def active(_active):
-    yield _active
-    _active[0].clear()
+def active_flag():
+    return "--amplification-mode=active"
 
 
 def test_only_cpu_limits_are_divided_and_they_come_back_when_the_ratio_goes(active):
