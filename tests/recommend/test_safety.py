@@ -62,6 +62,12 @@ def test_a_limit_that_must_rise_keeps_the_class_and_leaves_room_above_the_peak(f
     assert (tuple(resources["requests"].values()), tuple(resources["limits"].values())) == (requests, limits)
 
 
+@pytest.mark.parametrize(("cores", "is_said"), [(0.2, True), (2, False)])
+def test_patches_that_raise_a_request_say_that_quotas_are_not_checked(file, cores, is_said):
+    done = recommend(file(Run("shop/web-0/app", columns=sized(cores, 4096))), PERCENTILE, "-opatches")
+    assert ("ResourceQuotas are not checked" in done.stdout) == is_said
+
+
 def test_pods_are_not_replaced_for_a_slight_change(file):
     done = recommend(file(Run("shop/web-0/app", columns=sized(0.6, 1200))), PERCENTILE, "-opatches")
     assert done.stdout == "# Nothing to change.\n"

@@ -55,6 +55,8 @@ def as_patches(advice: Sequence[Advice], notify: Callable[[str], None]) -> str:
         "# Requests from cgpulse recommend. Applying them replaces each workload's pods.\n"
         f"#   kubectl apply --server-side --force-conflicts --field-manager={manager} -f FILE\n"
     )
+    if any(_is_raised(each) for containers in workloads.values() for each in containers):
+        head += "# Some rise, and ResourceQuotas are not checked. See that they fit: kubectl describe quota -A\n"
     return head + "---\n".join(documents)
 
 
@@ -85,6 +87,10 @@ def _changes(advice: Advice) -> Iterator[Change]:
 def _present(advice: Advice, resource: Resource) -> int | None:
     container = _in_template(advice)
     return container.requests[resource] if container else advice.sizings[resource].current
+
+
+def _is_raised(advice: Advice) -> bool:
+    return any((change.request or 0) > (_present(advice, change.resource) or 0) for change in _changes(advice))
 
 
 def _is_slight(advice: Advice) -> bool:
