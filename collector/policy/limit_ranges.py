@@ -1,6 +1,8 @@
 """What a namespace's LimitRanges allow a container to request and be limited to."""
 
+import functools
 import math
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
@@ -58,14 +60,17 @@ class LimitRanges:
     def joined(cls, parts: Iterable["LimitRanges"]) -> "LimitRanges":
         return cls(tuple(rule for part in parts for rule in part.rules))
 
+    def bounds(self, kind: str, resource: Resource) -> Bounds:
+        """What all the rules for a "Container", or all those for a "Pod", allow."""
+        return functools.reduce(
+            operator.and_, (rule[2] for rule in self.rules if rule[:2] == (kind, resource)), Bounds()
+        )
+
     def per_container(self, resource: Resource, containers: int) -> Bounds:
         """A pod's bounds are split evenly among its app containers and sidecars."""
-        result = Bounds()
-        for kind, ruled, bounds in self.rules:
-            if ruled == resource:
-                parts = max(containers, 1) if kind == "Pod" else 1
-                result &= Bounds(-(-bounds.least // parts), bounds.most and bounds.most // parts, bounds.ratio)
-        return result
+        pod, parts = self.bounds("Pod", resource), max(containers, 1)
+        share = Bounds(-(-pod.least // parts), pod.most and pod.most // parts, pod.ratio)
+        return self.bounds("Container", resource) & share
 
 
 UNBOUNDED = LimitRanges()

@@ -5,16 +5,6 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from collector.policy.pods import Pod
-from collector.policy.resources import Resource
-
-
-def borrowing_containers(pods: Iterable[Pod], resource: Resource) -> frozenset[str]:
-    """The ids of the containers whose use of this resource is not online usage."""
-    return frozenset(
-        container.id for pod in pods for container in pod.containers if container.id and container.borrows(resource)
-    )
-
 
 def online_usage(node: ArrayLike, borrowers: ArrayLike = (), exclusive_idle: ArrayLike = 0) -> NDArray[np.float64]:
     """The node's usage less the borrowers', in any one unit, for one sweep or a series of them.

@@ -16,7 +16,7 @@ from collector.policy.quantity import (
     parse_quantity,
 )
 from collector.policy.resources import CRANE_PROFILE, Amounts, Stated
-from collector.policy.usage import borrowing_containers, online_usage
+from collector.policy.usage import online_usage
 from tests.support.objects import GI, container, node, pod, pod_json
 
 
@@ -165,8 +165,8 @@ def test_normalization_is_one_unless_its_annotation_is_sound(text, ratio):
 def test_e12_a_borrowers_sidecar_without_lent_limits_is_online():
     job = pod("job", container(lent_cpu=1000), container("proxy"))
     used = {"job-main": 800, "job-proxy": 100}
-    assert online_usage(3000, [used[id] for id in borrowing_containers([job], "cpu")]) == 2200
-    assert not borrowing_containers([job], "memory")
+    assert online_usage(3000, [used[each.id] for each in job.containers if each.borrows("cpu")]) == 2200
+    assert not any(each.borrows("memory") for each in job.containers)
 
 
 def test_a_series_is_split_sweep_by_sweep():

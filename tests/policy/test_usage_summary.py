@@ -135,7 +135,7 @@ def bursts_of(**columns):
 
 def test_bursts_that_nothing_held_back_are_the_limit_that_is_needed():
     bursts = bursts_of(peak_cores=1.5, p95_cores=0.7, limit_cores=np.inf, periods=0, throttled_periods=0)
-    assert (bursts, bursts.was_throttled) == (CpuBursts(1500, 700, 1500, 0), False)
+    assert bursts == CpuBursts(1500, 700, 1500, 0)
     assert summary().cpu_bursts is None
 
 
@@ -143,7 +143,7 @@ def test_bursts_that_nothing_held_back_are_the_limit_that_is_needed():
 def test_under_a_limit_the_threads_that_waited_tell_the_limit_that_would_end_throttling(threads):
     waited = 30 * (threads * 0.1 - 0.02)  # In each of 30 periods, they share a quota of 20 ms.
     bursts = bursts_of(peak_cores=0.35, limit_cores=0.2, periods=120, throttled_periods=30, throttled_seconds=waited)
-    assert (bursts, bursts.was_throttled) == (CpuBursts(200, None, threads * 1000, 0.25), True)
+    assert bursts == CpuBursts(200, None, threads * 1000, 0.25)
 
 
 def test_a_kill_is_remembered_at_the_larger_of_the_request_and_the_peak_then():

@@ -33,15 +33,8 @@ class Allowance:
                 ruled_out.append(wanted)
         return fitted, ruled_out
 
-    def _bounds(self, kind: str, resource: Resource) -> Bounds:
-        result = Bounds()
-        for rule in self.ranges.rules:
-            if rule[:2] == (kind, resource):
-                result &= rule[2]
-        return result
-
     def _clamped(self, container: Container, change: Change) -> Change:
-        bounds = self._bounds("Container", change.resource)
+        bounds = self.ranges.bounds("Container", change.resource)
         if bounds == Bounds() or change.request is None:
             return change
 
@@ -53,7 +46,7 @@ class Allowance:
         return replace(change, request=max(within(change.request), least), limit=limit)
 
     def _admits(self, pod: Pod, changes: Sequence[Change], resource: Resource, is_new: bool) -> bool:
-        bounds = self._bounds("Pod", resource)
+        bounds = self.ranges.bounds("Pod", resource)
         if bounds == Bounds() and not (is_new and self.quotas):
             return True
         was_request, was_limit = _totals(pod, (), resource)

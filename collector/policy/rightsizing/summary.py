@@ -44,11 +44,6 @@ class CpuBursts:
     unthrottled_limit: int  # The limit that would end throttling: the peak, or more if it was held back.
     throttled_share: float | None  # Of the quota periods in the worst minute.
 
-    @property
-    def was_throttled(self) -> bool:
-        """If so, `unthrottled_limit` is inferred, where otherwise it is measured."""
-        return bool(self.throttled_share)
-
 
 class UsageSummary:
     """Takes cores and bytes, as the history has them, and gives millicores and bytes, as policies do.
