@@ -108,9 +108,7 @@ class Election:
         lease = self._lease
         metadata = dict(stored["metadata"]) if stored else {"name": lease.name}
         if owner := self.owner():
-            metadata["ownerReferences"] = [
-                {"apiVersion": owner.api_version, "kind": owner.kind, "name": owner.name, "uid": owner.uid}
-            ]
+            metadata["ownerReferences"] = [owner.as_owner]
         body = {"apiVersion": lease.api_version, "kind": lease.kind, "metadata": metadata, "spec": spec}
         method, path = ("PUT", lease.path) if stored else ("POST", lease.collection)
         return await self._api.send(method, path, body, patience=patience)

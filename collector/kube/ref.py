@@ -42,5 +42,10 @@ class Ref(NamedTuple):
     def path(self) -> str:
         return f"{self.collection}/{quote(self.name, safe='')}"
 
+    @property
+    def as_owner(self) -> Json:
+        """An entry of `ownerReferences`."""
+        return {"apiVersion": self.api_version, "kind": self.kind, "name": self.name, "uid": self.uid}
+
     def __str__(self) -> str:
         return f"{self.kind} {self.namespace}/{self.name}" if self.namespace else f"{self.kind} {self.name}"

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Hashable
 
 from collector.loops.breathing import breathe
 
-Job = Callable[[], Awaitable[None]]
+Job = Callable[[], Awaitable[object]]
 
 
 class Backlog:

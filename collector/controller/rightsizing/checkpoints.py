@@ -62,6 +62,7 @@ class Checkpoints:
         self._interval = frame.settings.rightsizing.checkpoint_interval
         self._found: dict[_Name, _Checkpoint] = {}
         self._saved: dict[str, _Saved] = {}
+        self._writing = asyncio.Lock()  # Or an older record could land after a newer one.
 
     async def load(self) -> None:
         """Waits until all are read: to go on without one would overwrite it."""
@@ -108,28 +109,34 @@ class Checkpoints:
         if (saved := self._saved.get(tracked.uid)) is None:
             return
         is_due = saved.is_pressing or (saved.version != tracked.record.version and time.monotonic() >= saved.due_at)
-        if is_due and not saved.is_newer and not self._frame.actuator.is_dry_run:
-            self.backlog.put(tracked.uid, functools.partial(self._write, tracked, saved))
+        if is_due and not self._frame.actuator.is_dry_run:
+            self.backlog.put(tracked.uid, functools.partial(self.save, tracked))
 
-    async def _write(self, tracked: Tracked, saved: _Saved) -> None:
+    async def save(self, tracked: Tracked) -> bool:
+        """Whether the next leader will know all that the record holds now."""
+        async with self._writing:
+            saved = self._saved.get(tracked.uid)
+            return saved is not None and not saved.is_newer and await self._write(tracked, saved)
+
+    async def _write(self, tracked: Tracked, saved: _Saved) -> bool:
         owner, version, data = tracked.autoscaler.ref, tracked.record.version, tracked.record.to_bytes()
         was_pressing, saved.is_pressing = saved.is_pressing, False
         if len(data) > MAX_BYTES:
             saved.due_at = time.monotonic() + self._interval
-            return self._warn(owner, f"would be over {MAX_BYTES} bytes. Name fewer containers in the policies")
-        reference = {"apiVersion": owner.api_version, "kind": owner.kind, "name": owner.name, "uid": owner.uid}
+            self._warn(owner, f"would be over {MAX_BYTES} bytes. Name fewer containers in the policies")
+            return False
         item = {"apiVersion": API_VERSION, "kind": KIND, "format": FORMAT, "data": data}
-        item["metadata"] = {"name": owner.name, "ownerReferences": [reference]}
+        item["metadata"] = {"name": owner.name, "ownerReferences": [owner.as_owner]}
         change = Change(
             "usage_checkpoint", Ref(API_VERSION, KIND, owner.namespace, owner.name), "Saved", is_routine=True
         )
         written = await (self._frame.actuator.patch if saved.exists else self._frame.actuator.create)(change, item)
         if written.outcome is Outcome.DONE:
             saved.version, saved.exists, saved.due_at = version, True, time.monotonic() + self._interval
-            return None
+            return True
         saved.is_pressing |= was_pressing
         saved.exists = written.reply.status == 409 or (saved.exists and written.outcome is not Outcome.VANISHED)
-        return None
+        return False
 
     async def _list(self) -> dict[_Name, _Checkpoint]:
         found, query = {}, {"limit": str(PAGE_SIZE)}

@@ -1,20 +1,21 @@
 """Evicts a pod so that the webhook sizes its replacement: one at a time, and only while that works."""
 
-import math
 import time
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 
 from collector.actuator.actuator import Outcome
 from collector.actuator.cluster import Change as Write
 from collector.controller.feature import Frame
 from collector.controller.rightsizing.catalog import Catalog
+from collector.controller.rightsizing.checkpoints import Checkpoints
+from collector.controller.rightsizing.record import Eviction
 from collector.controller.rightsizing.status import published_goals
 from collector.controller.rightsizing.tracked import Tracked
 from collector.controller.rightsizing.wishes import wishes, without_horizontal
 from collector.kube.ref import Ref
 from collector.policy.notice import Notice
-from collector.policy.pods import Pod
+from collector.policy.pods import Json, Pod
 from collector.policy.resize import changed
 from collector.policy.resources import RESOURCES
 from collector.policy.rightsizing.resize import Goal
@@ -27,24 +28,20 @@ LONGEST_PAUSE = 10 * MINUTE
 
 @dataclass(slots=True)
 class _Progress:
-    """Of one autoscaler."""
+    """Of one autoscaler. What a new leader must know is in its record."""
 
     not_before: float = 0.0
     refusals: int = 0  # In a row.
-    evicted_at: float = -math.inf
-    victim: str = ""
-    peers: Collection[str] = ()  # The UIDs of all its pods then.
-    goals: Mapping[str, Goal] = field(default_factory=dict)  # What the replacement should have been given.
     unsettled_in: list[Pod] | None = None  # The pods of the last pass in which no ready one could go.
 
 
 class Evictor:
-    def __init__(self, frame: Frame, catalog: Catalog, make_due: Callable[[Tracked], None]) -> None:
+    def __init__(self, frame: Frame, catalog: Catalog, checkpoints: Checkpoints) -> None:
         self._actuator = frame.actuator
         self._interval = frame.settings.rightsizing.interval
         self._unhooked = ("kube-system", frame.settings.namespace)  # The chart keeps webhooks out of these.
         self._catalog = catalog
-        self._make_checkpoint_due = make_due
+        self._checkpoints = checkpoints
         self._progress: dict[str, _Progress] = {}
 
     def forget(self, uid: str) -> None:
@@ -57,17 +54,29 @@ class Evictor:
             return False
         current = (self._catalog.pods.items.get(each.uid) for each in tracked.pods)
         peers = [each for each in current if each and not each.is_finished]
-        goals = self._published(tracked)
-        if goals is None or self._is_unsettled(pod, peers, progress, now):
+        state, latest = tracked.record.state, self._catalog.autoscalers.items.get(tracked.uid, tracked.autoscaler)
+        goals, previous = self._published(tracked, latest.status), state.eviction
+        if goals is None or self._is_unsettled(pod, peers, previous, now):
             progress.unsettled_in = tracked.pods
             return False
-        if obstacle := self._obstacle(tracked, pod, peers, goals, keys) or self._unsized(peers, progress, now):
+        if obstacle := self._obstacle(tracked, pod, peers, goals, keys) or self._unsized(tracked, peers, now):
             self._actuator.announce(tracked.autoscaler.ref, Notice("Warning", "EvictionHeld", obstacle))
             return False
+        if not self._actuator.is_dry_run:
+            # Saved first, since this leader may not outlive the eviction.
+            state.eviction = Eviction(now, pod.uid, frozenset(each.uid for each in peers), dict(latest.status))
+            if not await self._checkpoints.save(tracked):
+                state.eviction, progress.not_before = previous, now + self._interval
+                message = "No pod is evicted while its UsageCheckpoint cannot be saved. Check the controller's log."
+                self._actuator.announce(tracked.autoscaler.ref, Notice("Warning", "EvictionHeld", message))
+                return False
         written = await self._actuator.evict(
             Write("resize_eviction", Ref.pod(pod), f"Evicted. {reason}", "EvictedForResize"), pod
         )
         if written.outcome is Outcome.FAILED:
+            if written.reply.result != "error":  # After a timeout, say, it may have landed.
+                state.eviction = previous
+                self._checkpoints.make_due(tracked)
             progress.not_before = now + max(
                 min(self._interval * 2**progress.refusals, LONGEST_PAUSE),
                 min(written.reply.retry_after or 0, LONGEST_PAUSE),
@@ -80,26 +89,27 @@ class Evictor:
         if written.outcome is Outcome.DRY_RUN:
             progress.not_before = now + HOUR
             return True
-        self._progress[tracked.uid] = _Progress(0, 0, now, pod.uid, {each.uid for each in peers}, goals)
+        self.forget(tracked.uid)
         for container in pod.containers:
             for resource in RESOURCES:
                 if (container.name, resource) in keys:
                     tracked.record.note_change(pod.uid, container.name, resource, now)
-        self._make_checkpoint_due(tracked)
+        self._checkpoints.make_due(tracked)
         return True
 
-    def _published(self, tracked: Tracked) -> Mapping[str, Goal] | None:
+    def _published(self, tracked: Tracked, status: Json) -> Mapping[str, Goal] | None:
         """What the webhook will go by, or None while the status lags behind the goals."""
-        if self._actuator.is_dry_run:
-            return tracked.goals
-        latest = self._catalog.autoscalers.items.get(tracked.uid)
-        goals = without_horizontal(self._catalog, tracked.template.key, published_goals(latest)) if latest else {}
+        goals = tracked.goals if self._actuator.is_dry_run else self._goals_in(tracked, status)
         return goals if _amounts(goals) == _amounts(tracked.goals) else None
 
-    def _is_unsettled(self, pod: Pod, peers: list[Pod], progress: _Progress, now: float) -> bool:
-        if any(each.is_terminating or each.uid == progress.victim for each in peers):
+    def _goals_in(self, tracked: Tracked, status: Json) -> Mapping[str, Goal]:
+        return without_horizontal(self._catalog, tracked.template.key, published_goals(tracked.autoscaler, status))
+
+    def _is_unsettled(self, pod: Pod, peers: list[Pod], last: Eviction | None, now: float) -> bool:
+        if any(each.is_terminating for each in peers):
             return True
-        if len(peers) < len(progress.peers) and now - progress.evicted_at < REPLACEMENT_SECONDS:
+        is_recent = last is not None and now - last.at < REPLACEMENT_SECONDS
+        if last and is_recent and (len(peers) < len(last.peers) or any(each.uid == last.victim for each in peers)):
             return True
         # A pod that is not ready costs nothing to lose, and may be the one that needs more memory.
         others = (each for each in peers if each is not pod)
@@ -128,12 +138,14 @@ class Evictor:
             return f"The replacement of {pod.name} would be no different. Check the namespace's quotas."
         return None
 
-    def _unsized(self, peers: list[Pod], progress: _Progress, now: float) -> str | None:
+    def _unsized(self, tracked: Tracked, peers: list[Pod], now: float) -> str | None:
         """Without this, a webhook that is down would have pods evicted without end."""
-        if now - progress.evicted_at > UNSIZED_PAUSE:
+        last = tracked.record.state.eviction
+        if last is None or now - last.at > UNSIZED_PAUSE:
             return None
+        goals = self._goals_in(tracked, last.status)
         for each in peers:
-            if each.uid not in progress.peers and wishes(self._catalog, each, progress.goals, now, is_new=True).changes:
+            if each.uid not in last.peers and wishes(self._catalog, each, goals, now, is_new=True).changes:
                 return (
                     f"The webhook did not size {each.name}, so evictions pause for 6 hours. Check the controller's log."
                 )

@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 
@@ -20,6 +21,7 @@ class Source(msgspec.Struct, array_like=True, gc=False):
 
     read_until: int  # Its minutes before this are in the summaries, and no later one is.
     left_at: float | None = None  # When it was first seen to have none of the pods.
+    recorded_until: int = 0  # The end of the last minute that it had of them, or in which none of them ran.
 
 
 class Refusal(msgspec.Struct, array_like=True, frozen=True):
@@ -39,6 +41,13 @@ class PodNotes(msgspec.Struct, array_like=True, gc=False):
     unproven: dict[str, tuple[int, str | None]] = {}  # By container, a raised memory limit and the run that got it.
 
 
+class Eviction(msgspec.Struct, frozen=True):
+    at: float
+    victim: str
+    peers: frozenset[str]  # The UIDs of all the workload's pods then.
+    status: dict[str, Any]  # The autoscaler's then, by which the replacement should have been sized.
+
+
 class State(msgspec.Struct):
     target: tuple[str, str]  # Its kind and name.
     started_at: float
@@ -47,6 +56,7 @@ class State(msgspec.Struct):
     sources: dict[str, Source] = {}
     pods: dict[str, PodNotes] = {}  # By UID.
     changed_at: Times = {}  # In any pod. A new pod starts with these.
+    eviction: Eviction | None = None  # The last.
 
 
 class _Stored(msgspec.Struct):

@@ -38,7 +38,7 @@ class Resizer:
     def __init__(self, frame: Frame, catalog: Catalog, agents: Agents, checkpoints: Checkpoints) -> None:
         self.backlog = Backlog()
         self.support: Support | None = None
-        self.evictor = Evictor(frame, catalog, checkpoints.make_due)
+        self.evictor = Evictor(frame, catalog, checkpoints)
         self._actuator = frame.actuator
         self._patience = frame.settings.rightsizing.deferred_patience
         self._catalog = catalog

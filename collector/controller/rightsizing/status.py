@@ -41,9 +41,9 @@ def render(report: Report, autoscaler: Autoscaler, own_types: Collection[str]) -
     return {key: value for key, value in status.items() if value}
 
 
-def published_goals(autoscaler: Autoscaler) -> dict[str, Goal]:
+def published_goals(autoscaler: Autoscaler, status: Json) -> dict[str, Goal]:
     """Empty unless the status answers the present spec."""
-    status, goals = autoscaler.status, {}
+    goals = {}
     ready: Json = next((each for each in status.get("conditions") or () if each["type"] == "Ready"), {})
     if not autoscaler.spec or (ready.get("status"), ready.get("observedGeneration")) != ("True", autoscaler.generation):
         return {}

@@ -58,11 +58,15 @@ def note_pods(tracked: Tracked, departed: Sequence[Pod], now: float) -> bool:
     """Brings the record's nodes and pods up to date. Returns whether it learned of an OOM kill."""
     state, until = tracked.record.state, horizon(now)
     present = {pod.node_name for pod in tracked.pods}
+    running = {pod.node_name for pod in tracked.pods if pod.phase == "Running"}
     for pod in (*tracked.pods, *departed):
         if pod.node_name:
-            state.sources.setdefault(pod.node_name, Source(state.matched_until)).left_at = None
+            new = Source(state.matched_until, recorded_until=state.matched_until)
+            state.sources.setdefault(pod.node_name, new).left_at = None
     state.matched_until = max(state.matched_until, until)
     for node, source in list(state.sources.items()):
+        if node not in running:
+            source.recorded_until = until
         if node not in present:
             source.left_at = source.left_at or now
             if source.read_until >= source.left_at or now - source.left_at > GIVE_UP_SECONDS:
@@ -74,9 +78,9 @@ def note_pods(tracked: Tracked, departed: Sequence[Pod], now: float) -> bool:
 
 
 def is_behind(tracked: Tracked, now: float) -> bool:
-    """Whether some of its pods' recent usage is unknown."""
-    sources = tracked.record.state.sources.values()
-    return any(source.left_at is None and source.read_until < now - RECENT_SECONDS for source in sources)
+    """Whether some of its pods' recent usage is unknown: their agent does not answer, or has nothing of them."""
+    present = (source for source in tracked.record.state.sources.values() if source.left_at is None)
+    return any(min(source.read_until, source.recorded_until) < now - RECENT_SECONDS for source in present)
 
 
 def _count_kills(tracked: Tracked, pod: Pod, notes: PodNotes, now: float) -> bool:
@@ -236,6 +240,7 @@ class UsageReader:
                     times, columns["cpu_mean_cores"], columns["memory_peak_bytes"], columns=columns, replica=pod_uid
                 )
                 record.version += 1
+                source.recorded_until = max(source.recorded_until, int(times[-1]) + MINUTE)
         source.read_until = max(source.read_until, reached)
 
 

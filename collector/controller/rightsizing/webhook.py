@@ -29,7 +29,7 @@ def size_new_pod(catalog: Catalog, admission: Admission) -> Json | None:
     autoscaler = catalog.sizer_of(pod)
     if not (autoscaler and autoscaler.target) or pod.resize_barrier:
         return None
-    goals = without_horizontal(catalog, autoscaler.target, published_goals(autoscaler))
+    goals = without_horizontal(catalog, autoscaler.target, published_goals(autoscaler, autoscaler.status))
     changes = wishes(catalog, pod, goals, now, is_new=True).changes
     for field, entries in resize_patch(pod, changes)["spec"].items():
         sized = {entry["name"]: entry["resources"] for entry in entries}

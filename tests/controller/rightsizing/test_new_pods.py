@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from collector.controller.rightsizing import evictor
 from collector.controller.rightsizing.evictor import Evictor
 from collector.policy.rightsizing.estimators.proportional import Proportional
 from tests.support.agent import until
@@ -134,6 +135,30 @@ async def test_evictions_stop_when_a_replacement_comes_unsized(shop):
     assert len(shop.subjects("eviction")) == 1
 
 
+@pytest.mark.parametrize("is_sized", [False, True])
+async def test_a_new_leader_goes_on_evicting_only_if_the_last_ones_replacement_came_sized(shop, is_sized):
+    shop.deploy("abc", days=0)
+    shop.autoscale(autoscaler("web", "Recreate", proportional(), scaleDownPolicy=AT_ONCE))
+    async with shop.running() as first:
+        await until(lambda: shop.subjects("eviction"))
+        first.is_leader = False
+        replace(shop, shop.subjects("eviction")[0], is_sized=is_sized)
+    async with shop.running():
+        await until(lambda: shop.events("EvictionHeld") or len(shop.subjects("eviction")) > 1)
+    assert len(shop.subjects("eviction")) == 1 + is_sized
+
+
+async def test_no_pod_is_evicted_until_a_new_leader_would_know_of_it(shop):
+    shop.deploy("abc", days=0)
+    shop.autoscale(autoscaler("web", "Recreate", proportional()))
+    shop.refusals["/usagecheckpoints"] = 503, {}
+    async with shop.running():
+        await until(lambda: shop.events("EvictionHeld") or shop.subjects("eviction"))
+        assert not shop.subjects("eviction")
+        shop.refusals.clear()
+        await until(lambda: shop.subjects("eviction"))
+
+
 @pytest.mark.parametrize(("nodes", "spec"), [("a", {}), ("abc", {"updatePolicy": {"minReplicas": 4}})])
 async def test_too_few_ready_pods_are_not_evicted(shop, nodes, spec):
     shop.deploy(nodes, days=0)
@@ -177,7 +202,7 @@ async def test_in_place_or_recreate_evicts_only_what_cannot_be_resized(shop, tro
 
 
 @pytest.mark.parametrize("kind", ["Deployment", "DaemonSet"])
-async def test_a_workload_whose_replacements_are_not_created_loses_no_second_pod(shop, kind):
+async def test_a_workload_whose_replacements_are_not_created_loses_no_second_pod(shop, kind, monkeypatch):
     target = workload("web", container("app", **OVERSIZED), kind=kind, replicas=4)
     if kind == "DaemonSet":
         target["status"] = {"desiredNumberScheduled": target["spec"].pop("replicas")}
@@ -188,6 +213,7 @@ async def test_a_workload_whose_replacements_are_not_created_loses_no_second_pod
     async with shop.running():
         await until(lambda: shop.subjects("eviction"))
     shop.api.delete("pods", f"uid-{shop.subjects('eviction')[0]}")
+    monkeypatch.setattr(evictor, "REPLACEMENT_SECONDS", 0)
     async with shop.running():
         await until(lambda: shop.events("EvictionHeld") or len(shop.subjects("eviction")) > 1)
     assert len(shop.subjects("eviction")) == 1

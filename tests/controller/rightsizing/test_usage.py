@@ -111,6 +111,31 @@ async def test_nothing_is_recommended_from_half_a_history_but_a_dead_agent_is_no
     assert shop.size()[2:] == (4000, 4096)  # With b's usage unknown, no limit falls.
 
 
+@pytest.mark.parametrize(("phase", "limits_fall"), [("Running", False), ("Succeeded", True), ("Pending", True)])
+async def test_no_limit_falls_while_an_agent_answers_with_nothing_of_a_running_pod(shop, phase, limits_fall):
+    shop.deploy("a")
+    shop.put("pods", unrecorded := replica("web", "web-b", "b", phase=phase))
+    shop.record(unrecorded, end=time.time() - 2 * 3600)
+    shop.autoscale(autoscaler())
+    async with shop.running():
+        await until(lambda: shop.size()[0] < 2000)
+    assert [now < was for now, was in zip(shop.size()[2:], (4000, 4096), strict=True)] == [limits_fall] * 2
+
+
+async def test_limits_may_fall_again_once_an_agent_records_again(shop):
+    def may_lower():
+        status = shop.api.find(AUTOSCALERS, "web")["status"]
+        return "mayLowerMemoryLimit" in status["recommendation"]["containerRecommendations"][0]
+
+    shop.deploy("a", end=time.time() - 2 * 3600)
+    shop.autoscale(autoscaler(mode="Off"))
+    async with shop.running():
+        await until(shop.targets)
+        assert not may_lower()
+        shop.record(shop.api.find("pods", "web-a"), days=0.01)
+        await until(may_lower)
+
+
 async def test_too_little_history_is_said_and_not_guessed_from(shop):
     shop.deploy(days=0.9)
     shop.autoscale(autoscaler())
