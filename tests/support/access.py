@@ -25,11 +25,11 @@ def trusting(authority, certificate_file=None, key_file=None):
     return context
 
 
-def get(address, path, token=None, tls=None):
+def get(address, path, token=None, tls=None, timeout=60):
     if tls:
-        connection = http.client.HTTPSConnection(address, timeout=60, context=tls)
+        connection = http.client.HTTPSConnection(address, timeout=timeout, context=tls)
     else:
-        connection = http.client.HTTPConnection(address, timeout=60)
+        connection = http.client.HTTPConnection(address, timeout=timeout)
     with contextlib.closing(connection):
         connection.request("GET", path, headers={"Authorization": f"Bearer {token}"} if token else {})
         response = connection.getresponse()

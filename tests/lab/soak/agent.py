@@ -61,7 +61,8 @@ class Agent:
         return Client(f"{self.host}:9811", token=self.token, ca=self._certificate)
 
     def scrape(self):
-        reply = get(f"{self.host}:9810", "/metrics", self.token, TLS)
+        """With Prometheus' timeout, since the address of a replaced pod does not even refuse."""
+        reply = get(f"{self.host}:9810", "/metrics", self.token, TLS, timeout=10)
         assert reply.status == 200
         return reply.text
 
