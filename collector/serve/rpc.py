@@ -157,6 +157,7 @@ class RpcServer:
             if not self._is_ready:
                 await caller.refuse(grpc.StatusCode.UNAVAILABLE, "The agent is taking its first samples. Try again.")
             data = await _read(context)
+            await caller.current_scope()  # The request may have been held back for longer than the rights lasted.
             is_large = len(data) > LARGE_REQUEST_BYTES
             if is_large and self._large_requests >= MAX_LARGE_REQUESTS:
                 await caller.refuse(

@@ -7,6 +7,7 @@ import socket
 import struct
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import grpc
 import psutil
@@ -22,7 +23,7 @@ from collector.serve.connections import MAX_GRPC_CONNECTIONS, MAX_HTTP_CONNECTIO
 from collector.serve.event_service import MAX_WATCHERS
 from collector.serve.history_service import HistoryService
 from collector.serve.http import HttpServer, listening
-from collector.serve.rpc import MAX_CALLS, MAX_HEALTH_CALLS, MAX_LARGE_REQUESTS
+from collector.serve.rpc import MAX_CALLS, MAX_HEALTH_CALLS, MAX_LARGE_REQUESTS, RpcServer
 from collector.serve.service import MAX_SUBSCRIBERS
 from collector.serve.tls import load_tls
 from tests.support.access import get, trusting
@@ -278,6 +279,30 @@ async def test_calls_without_a_credential_leave_room_for_those_with_one(capped, 
         codes = await refusals(calls, MAX_CALLS - kept)
         assert codes <= {grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAUTHENTICATED}
         capped.assert_serving()
+
+
+async def test_a_call_that_holds_its_request_back_does_not_outlast_its_token(tmp_path, monkeypatch):
+    def namespaces():
+        checks.append(True)
+        return []
+
+    checks, settings = [], Settings(token_file=tmp_path / "token")
+    settings.token_file.write_text(TOKEN)
+    monkeypatch.setattr("collector.serve.rpc._READMIT_INTERVAL", 0)
+    service = SimpleNamespace(GetStatus=AsyncMock(return_value=b""))
+    server = RpcServer([service], SimpleNamespace(namespaces=namespaces), Guard(settings, settings.grpc))
+    async with (
+        server.listen(Address("127.0.0.1", 0), None) as address,
+        grpc.aio.insecure_channel(str(address), [("grpc.enable_http_proxy", 0)]) as channel,
+    ):
+        await server.set_ready(True)
+        call = channel.stream_stream(STATUS)(metadata=[("authorization", f"Bearer {TOKEN}")], timeout=60)
+        await until(lambda: checks)
+        settings.token_file.write_text("another")
+        await call.write(b"")
+        with contextlib.suppress(grpc.RpcError):
+            await call.read()
+        assert await call.code() == grpc.StatusCode.UNAUTHENTICATED
 
 
 async def test_health_is_told_without_a_credential_and_a_check_gets_past_any_number_of_watches(capped):
