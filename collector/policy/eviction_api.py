@@ -22,6 +22,11 @@ class Reply:
         return str((self.body or {}).get("message", ""))
 
     @property
+    def is_refusal(self) -> bool:
+        """By validation, RBAC or admission: nothing was written, and the same request would fail again."""
+        return self.status in (400, 403, 422)
+
+    @property
     def result(self) -> Result:
         if self.status in (200, 201):
             return "evicted"

@@ -74,7 +74,8 @@ class Evictor:
             Write("resize_eviction", Ref.pod(pod), f"Evicted. {reason}", "EvictedForResize"), pod
         )
         if written.outcome is Outcome.FAILED:
-            if written.reply.result != "error":  # After a timeout, say, it may have landed.
+            is_rejected = written.reply.result == "rejected" or written.reply.is_refusal
+            if is_rejected or written.reply.result != "error":  # After a timeout, say, it may have landed.
                 state.eviction = previous
                 self._checkpoints.make_due(tracked)
             progress.not_before = now + max(
@@ -82,7 +83,7 @@ class Evictor:
                 min(written.reply.retry_after or 0, LONGEST_PAUSE),
             )
             progress.refusals = min(progress.refusals + 1, 20)
-            if written.reply.result == "rejected":
+            if is_rejected:
                 said = written.reply.message[:500]
                 self._actuator.announce(Ref.pod(pod), Notice("Warning", "EvictionFailed", f"Cannot evict it: {said}"))
             return False

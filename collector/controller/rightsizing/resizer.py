@@ -30,7 +30,6 @@ INFEASIBLE_SECONDS = 7 * DAY  # It passes what the node has, and that hardly cha
 REFUSED_SECONDS = HOUR  # By the API server, as for a quota.
 RETRY_UNDER = 0.9  # Of a refused increase, so that a target which creeps down is not tried at each step.
 
-_REFUSALS = (400, 403, 422)
 _RUNNING_MODES = ("Auto", "InPlaceOrRecreate", "Recreate")
 
 
@@ -114,7 +113,7 @@ class Resizer:
         if changes := plan_resize(pod, nudges(pod, notes), support, {}).changes:
             write = Write("resize", Ref.pod(pod), "Added 1Mi, so that the kubelet raises the pod's own memory limit")
             written = await self._patch(write, pod, changes)
-            if written.outcome is Outcome.DONE or written.reply.status in _REFUSALS:  # Once for each run.
+            if written.outcome is Outcome.DONE or written.reply.is_refusal:  # Once for each run.
                 note_raises(pod, notes, changes)
                 self._checkpoints.make_due(tracked)
         elif killed := stranded(pod, notes):
@@ -165,7 +164,7 @@ class Resizer:
 
         if written.outcome is Outcome.DRY_RUN:
             _refuse(notes, as_refusals(REFUSED_SECONDS), now)  # Or the log would repeat it on every pass.
-        elif written.reply.status in _REFUSALS:
+        elif written.reply.is_refusal:
             _refuse(notes, as_refusals(REFUSED_SECONDS), now)
             said = written.reply.message[:500]
             self._warn(pod, "ResizeRefused", f"The API server refused its resize, which is left for an hour: {said}")
@@ -192,7 +191,7 @@ class Resizer:
             written = await self._patch(
                 Write("undo_resize", Ref.pod(pod), "Took an infeasible resize back"), pod, plan.changes
             )
-            if written.outcome is Outcome.FAILED and written.reply.status not in _REFUSALS:
+            if written.outcome is Outcome.FAILED and not written.reply.is_refusal:
                 return
         _refuse(notes, notes.asked, time.time())
         # What did not happen starts no window, which would also keep InPlaceOrRecreate from evicting.

@@ -178,6 +178,26 @@ async def test_a_disruption_budget_is_respected_with_growing_pauses(shop):
     assert not [write for write in shop.api.writes if write.method == "DELETE"]
 
 
+@pytest.mark.parametrize("status", [403, 422, 500])
+async def test_a_refused_eviction_is_explained_and_not_remembered_as_made(shop, status):
+    shop.deploy("abc", days=0)
+    shop.autoscale(autoscaler("web", "Recreate", proportional()))
+    shop.refusals["/eviction"] = status, {"message": "a policy denied it"}
+    async with shop.running():
+        await until(lambda: len(shop.subjects("eviction")) > 1)
+        await until(lambda: "Cannot evict it: a policy denied it" in shop.events("EvictionFailed"))
+
+
+async def test_no_second_pod_follows_an_eviction_that_may_have_landed(shop):
+    shop.deploy("abc", days=0)
+    shop.autoscale(autoscaler("web", "Recreate", proportional()))
+    shop.refusals["/eviction"] = 504, {}
+    async with shop.running():
+        await until(lambda: shop.subjects("eviction"))
+        await shop.passes(5)
+    assert len(shop.subjects("eviction")) == 1
+
+
 @pytest.mark.parametrize("trouble", ["none", "refused", "Infeasible", "Deferred", "restart", "old cluster"])
 async def test_in_place_or_recreate_evicts_only_what_cannot_be_resized(shop, trouble):
     policy = [{"resourceName": "cpu", "restartPolicy": "RestartContainer" if trouble == "restart" else "NotRequired"}]
