@@ -59,6 +59,7 @@ class _Death:
     ledger: _Ledger
     exit: Exit | None
     is_counted: bool = False
+    explains_a_rise: bool = False  # Of a counter above it, which it can do only once.
 
 
 class OomWatch:
@@ -239,13 +240,23 @@ class OomWatch:
         if not victims and len(plausible) == 1:
             victims = plausible
         if victims:
-            return [self._fatal_kill(death, evidence) for death in victims if not self._has_counted(death, is_node)]
+            return [self._fatal_kill(death, evidence) for death in self._uncounted(victims, processes, is_node)]
         if any(death.is_counted for death in plausible) or (is_node and not plausible):
             return []
         # In a pod on v2, a kill takes the whole container.
         times = 1 if witness.identity.pod_uid else processes
         at_ns = max((death.at_ns for death in plausible), default=0) or self._last_rise_ns(witness, "oom_kills_subtree")
         return [Kill(enclosing(witness, Kind.CONTAINER) or witness, at_ns, times, "ancestor")]
+
+    def _uncounted(self, victims: list[_Death], processes: int, by_node: bool) -> list[_Death]:
+        """OOMKilled may stand for a child's kill long ago, so it gets only what the known kills leave of the rise."""
+        known = [death for death in victims if death.is_counted and not death.explains_a_rise]
+        doubtful = [death for death in victims if not self._has_counted(death, by_node)]
+        doubtful.sort(key=self._could_be_oom, reverse=True)
+        taken = [*known, *doubtful][:processes]
+        for death in taken:
+            death.explains_a_rise = True
+        return taken[len(known) :]
 
     def _counts_whole_host(self, witness: Target) -> bool:
         return witness.kind is Kind.NODE and not self._root_counts_itself

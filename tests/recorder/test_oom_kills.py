@@ -53,6 +53,20 @@ async def test_an_unseen_fatal_kill_counts_after_an_earlier_one_of_a_child(node,
     assert node.kills() == {"web": 2}
 
 
+@pytest.mark.parametrize("both_killed", [False, True])
+async def test_a_stale_reason_does_not_claim_the_kill_of_a_container_that_went_at_the_same_time(node, both_killed):
+    web, other = node.add_container("web"), node.add_container("other")
+    await node.run(1)
+    node.kill(web, as_v1=True)
+    await node.run(10)
+    for each in (other, web)[: 1 + both_killed]:
+        node.kill(each, as_v1=True)
+    node.end(web, 137, is_oom=True)
+    node.end(other, 137, is_oom=True)
+    await node.run(5)
+    assert node.kills() == {"web": 1 + both_killed, "other": 1}
+
+
 async def test_kills_from_before_the_agent_started_are_not_counted_again(node):
     web = node.add_container("web")
     node.kill(web)
@@ -209,4 +223,26 @@ async def test_under_churn_every_pod_has_exactly_its_kills(node, seed, as_v1):
 
     await node.run(80, churn)
     assert truth.total() > 10
+    assert node.kills() == truth
+
+
+@pytest.mark.parametrize("seed", range(5))
+async def test_on_v1_pods_that_lost_a_child_and_are_deleted_amid_fatal_kills_have_exactly_their_kills(node, seed):
+    dice, truth, deletions = random.Random(seed), Counter(), {}
+
+    def churn(now):
+        for cgroup in [cgroup for cgroup, at in deletions.items() if at <= now]:
+            del deletions[cgroup]
+            node.end(cgroup, 137, is_oom=True)
+        if now < 30 and dice.random() < 0.2:
+            truth[pod := f"pod{now}"] += 1
+            started[node.add_container(pod, memory_limit=64 * MIB)] = now
+        for cgroup in [cgroup for cgroup, at in started.items() if at <= now - 1]:
+            del started[cgroup]
+            node.kill(cgroup, as_v1=True)
+            deletions[cgroup] = now + dice.choice([0, dice.uniform(3, 8)])
+
+    started = {}
+    await node.run(60, churn)
+    assert truth.total() > 30
     assert node.kills() == truth
