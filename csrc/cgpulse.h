@@ -119,6 +119,8 @@ void cgp_remove(struct cgp_sampler *sampler, uint64_t handle);
 bool cgp_release(struct cgp_sampler *sampler, uint64_t handle);
 /* Gives back the memory of released targets. The lanes may run meanwhile, but no reader on another thread. */
 void cgp_shrink(struct cgp_sampler *sampler);
+/* Gives back the free pages of the whole process's heap, which glibc shrinks only from its top. */
+void cgp_trim_heap(void);
 /* Wakes the lanes that the calls above gave work. One call serves a batch of them. */
 void cgp_flush(struct cgp_sampler *sampler);
 /* Files over the budget are closed as each is next read. */

@@ -262,7 +262,6 @@ bool cgp_release(struct cgp_sampler *sampler, uint64_t handle) {
 }
 
 void cgp_shrink(struct cgp_sampler *sampler) {
-    __attribute__((unused)) size_t wiped = 0;
     for (uint32_t first = 0; first + BLOCK_TARGETS <= LOAD(sampler->slot_count); first += BLOCK_TARGETS) {
         struct target *block = sampler->slots[first];
         bool is_free = true, was_used = false;
@@ -278,10 +277,11 @@ void cgp_shrink(struct cgp_sampler *sampler) {
             block[i].ring_memory = NULL; /* madvise leaves locked memory as it is */
         }
         madvise(block, BLOCK_BYTES, MADV_DONTNEED);
-        wiped++;
     }
+}
+
+void cgp_trim_heap(void) {
 #ifdef __GLIBC__
-    if (wiped > 1) /* So many targets have also swollen the heap, which glibc shrinks only from its top. */
-        malloc_trim(0);
+    malloc_trim(0);
 #endif
 }

@@ -13,6 +13,7 @@ from collector.series.subjects import Name, Subjects, name_of
 
 KEPT_NS = 600 * SECOND
 MAX_ENDED_NAMES = 2000
+MAX_ENDED_PATHS = 300  # Of those, with neither a pod nor a kill. Each is two series in every scrape.
 
 _CPU = [BY_NAME["cpu_usage_seconds"]]
 
@@ -107,10 +108,11 @@ class Totals:
 
     def _forget_ended(self, in_use: set[Name], now_ns: int) -> None:
         ended = [(name, total) for name, total in self._totals.items() if name not in in_use]
-        ended.sort(key=lambda item: (item[1].kills > 0, item[1].in_use_ns), reverse=True)  # The most worth keeping.
+        ended.sort(key=lambda item: (item[1].kills > 0, bool(item[0].pod), item[1].in_use_ns), reverse=True)
+        room = min(MAX_ENDED_NAMES, MAX_ENDED_PATHS + sum(bool(name.pod or total.kills) for name, total in ended))
         self._expires_ns = 2**63
         for rank, (name, total) in enumerate(ended):
-            if rank >= MAX_ENDED_NAMES or now_ns >= total.in_use_ns + KEPT_NS:
+            if rank >= room or now_ns >= total.in_use_ns + KEPT_NS:
                 del self._totals[name]
             else:
                 self._expires_ns = min(self._expires_ns, total.in_use_ns + KEPT_NS)

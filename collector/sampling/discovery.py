@@ -180,7 +180,7 @@ class Discovery:
                     self._unwatch(root, path)  # Already removed.
 
     def _admit(self, path: bytes) -> bool:
-        """The last quarter of the room is kept for pods, so that a leak of other cgroups hides none."""
+        """The last quarter of the room is kept for pods, or a leak of other cgroups would hide new ones."""
         if path in self._cgroups or path in self._newcomers:
             return True
         room = self._most_cgroups if b"kubepods" in path else self._most_cgroups * 3 // 4

@@ -122,6 +122,10 @@ def _dispose(c: Any, descriptors: Iterable[int]) -> None:
             os.close(descriptor)
 
 
+def trim_heap() -> None:
+    lib.cgp_trim_heap()
+
+
 class Sampler:
     """Change it from one thread only. `read` and the other readers are safe on any, except during `shrink`."""
 

@@ -17,7 +17,7 @@ from collector.sampling.discovery import Discovery
 from collector.sampling.files import Format
 from collector.sampling.metrics import Table
 from collector.sampling.mounts import find_hierarchies
-from collector.sampling.native import Notice, NoticeKind, Sampler, SamplerFull
+from collector.sampling.native import Notice, NoticeKind, Sampler, SamplerFull, trim_heap
 from collector.sampling.plan import Plan, make_plan
 from collector.sampling.pod_tree import narrow_to_pod
 from collector.sampling.targets import Targets
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 _UPKEEP_INTERVAL = 5.0
 _CATCHING_UP_SECONDS = 15.0
 _HEALED_AFTER_NS = 60 * 10**9  # A file that still fails is tried several times in that while.
+_WORTH_A_TRIM = 32  # Targets forgotten at once. So many have swollen the heap.
 _CURES = {errno.EOPNOTSUPP: "Boot with psi=1.", errno.EMFILE: "Raise the limit on open files."}
 
 
@@ -197,8 +198,11 @@ class Session:
                 self.sampler.refresh(cgroup.handle, table)
 
     def upkeep(self) -> None:
+        ended = len(self.targets.ended)
         self.targets.expire()
         self.sampler.shrink()
+        if ended - len(self.targets.ended) > _WORTH_A_TRIM:
+            trim_heap()
         self._follow_descriptor_limit()
         stats = self.sampler.stats()
         for (name, failure), failing in self._failing.items():

@@ -15,7 +15,7 @@ from collector.sampling.native import Sampler, SamplerFull
 MAX_TARGETS = 100_000
 RINGS_OUTLIVE_NS = 30 * 10**9
 MAX_ENDED_RINGS = 1_000
-MAX_ENDED = 20_000
+MAX_ENDED = 3_000  # Python's heap never gives back what these took at their peak.
 
 
 class Kind(IntEnum):
@@ -94,6 +94,14 @@ class Target:
         return self.added_ns <= instant_ns and (self.ended_ns is None or instant_ns < self.ended_ns)
 
 
+@dataclass(slots=True)
+class _Ended:
+    """Oldest first."""
+
+    with_rings: deque[Target] = field(default_factory=deque)
+    known: deque[Target] = field(default_factory=deque)
+
+
 Listener = Callable[[Target], None]
 
 
@@ -117,8 +125,7 @@ class Targets:
         self._ids = itertools.count(1)
         self._by_handle: dict[int, Target] = {}
         # Apart, so that a storm of other cgroups does not cost a container its last minute.
-        self._ended_containers: deque[Target] = deque()
-        self._ended_others: deque[Target] = deque()
+        self._ended_containers, self._ended_others = _Ended(), _Ended()
         self._on_node_network: dict[int, Target] = {}
         self._namespaces: tuple[int, frozenset[str]] = (0, frozenset())
 
@@ -215,7 +222,9 @@ class Targets:
             self.remove(device)
         target.ended_ns = self.sampler.now()
         self.ended.append(target)
-        (self._ended_containers if target.kind is Kind.CONTAINER else self._ended_others).append(target)
+        alike = self._ended_containers if target.kind is Kind.CONTAINER else self._ended_others
+        alike.with_rings.append(target)
+        alike.known.append(target)
         self.version += 1
         if not target.is_alias:
             del self._by_handle[target.handle]
@@ -231,14 +240,15 @@ class Targets:
     def expire(self) -> None:
         """Frees what is kept for ended targets once it is too old, or there is too much of it."""
         now = min(self.sampler.now(), self.awake_until_ns)
-        for with_rings in (self._ended_containers, self._ended_others):
-            for target in _overdue(with_rings, now - RINGS_OUTLIVE_NS, MAX_ENDED_RINGS):
+        for alike in (self._ended_containers, self._ended_others):
+            for target in _overdue(alike.with_rings, now - RINGS_OUTLIVE_NS, MAX_ENDED_RINGS):
                 if not target.is_alias:
                     self.sampler.release(target.handle)
                 target.handle = 0
                 self.version += 1
-        for target in _overdue(self.ended, now - RETENTION_NS, MAX_ENDED):
-            self.forgotten_until_ns = target.ended_ns or 0
+            for target in _overdue(alike.known, now - RETENTION_NS, MAX_ENDED):
+                self.ended.remove(target)
+                self.forgotten_until_ns = max(self.forgotten_until_ns, target.ended_ns or 0)
 
     def _make_room(self) -> None:
         self.expire()

@@ -149,6 +149,21 @@ async def test_what_is_kept_for_the_ended_is_bounded_in_number_and_time(node, mo
     assert node.scrape().find("cgpulse_oom_kills_total") == []
 
 
+async def test_a_storm_of_other_cgroups_leaves_few_totals_and_pushes_out_no_pods(node, monkeypatch):
+    monkeypatch.setattr("collector.recorder.totals.MAX_ENDED_PATHS", 2)
+    await node.run(1)
+    web = node.add_container("web")
+    await node.run(1)
+    node.end(web)
+    jobs = [node.add(f"/job{number}") for number in range(10)]
+    await node.run(2)
+    for job in jobs:
+        node.end(job)
+    await node.run(35)
+    kept = node.scrape().find("cgpulse_oom_kills_total")
+    assert sorted(each.labels.get("pod", "") for each in kept) == ["", "", "web"]
+
+
 async def test_a_tenant_sees_only_its_namespace(node):
     node.add_container("web")
     node.add_container("db", namespace="bank")

@@ -107,6 +107,7 @@ async def test_a_new_containers_first_kill_counts_after_the_clock_was_set(node, 
 async def test_a_storm_of_other_cgroups_takes_neither_a_containers_kill_nor_its_rings(tree, tmp_path, monkeypatch):
     for module in (oom, targets):
         monkeypatch.setattr(module, "MAX_ENDED_RINGS", 3)
+    monkeypatch.setattr(targets, "MAX_ENDED", 3)
     node = RecordedNode(tree, tmp_path / "events")
     web, others = node.add_container("web"), [node.add(f"/job{number}") for number in range(5)]
     web.hold(60)
