@@ -109,6 +109,13 @@ def test_the_schema_offers_only_settings_that_the_agent_has():
     assert set(schema["properties"]["settings"]["properties"]) <= set(SETTINGS)
 
 
+@pytest.mark.parametrize(("resources", "is_told"), [({}, True), ({"limits": None}, False), (None, False)])
+def test_the_agent_is_told_its_memory_limit_only_if_it_has_one(resources, is_told):
+    (agent,) = pod_of(render(resources=resources))["spec"]["containers"]
+    assert ("limits" in agent["resources"]) == is_told
+    assert any(each["name"] == "CGPULSE_MEMORY_LIMIT" for each in agent["env"]) == is_told
+
+
 def test_a_changed_setting_restarts_the_agents():
     assert pod_of(render()) != pod_of(render(settings={"interval": "1s"}))
 

@@ -1,4 +1,5 @@
 {{- $readsHost := include "cgpulse.readsHost" . -}}
+{{- $resources := .Values.resources | default dict -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -50,7 +51,7 @@ spec:
           env:
             - name: CGPULSE_NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
-            {{- if dig "limits" "memory" "" (.Values.resources | default dict) }}
+            {{- if dig "limits" "memory" "" $resources }}
             - name: MEBIBYTES
               valueFrom: {resourceFieldRef: {resource: limits.memory, divisor: 1Mi}}
             - name: CGPULSE_MEMORY_LIMIT
@@ -83,7 +84,7 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           resources:
             {{- $cpu := include "cgpulse.lends" . | empty | ternary "25m" "100m" }}
-            {{- mergeOverwrite (dict "requests" (dict "cpu" $cpu)) .Values.resources | toYaml | nindent 12 }}
+            {{- mergeOverwrite (dict "requests" (dict "cpu" $cpu)) $resources | toYaml | nindent 12 }}
           securityContext:
             privileged: false
             allowPrivilegeEscalation: false
