@@ -31,7 +31,8 @@ def start(tmp_path):
     def start(hook):
         environ = {"PATH": f"{folder}:{os.environ['PATH']}", "PYTEST": "pytest", "HOOK": hook}
         options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
-        return subprocess.Popen([folder / "run-tests", *PARTS], env=environ, **options)
+        # Tests that were started in the background have SIGINT ignored, and would hand that down.
+        return subprocess.Popen(["env", "--default-signal=INT", folder / "run-tests", *PARTS], env=environ, **options)
 
     return start
 
