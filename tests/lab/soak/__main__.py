@@ -60,7 +60,7 @@ def _soak(stage, record, plan, folder, began):
         _restart_ours(faults, plan, began + _RESTARTS_SHARE * plan.length)
         getattr(faults, plan.warm_up)()
         stage.controller.wait_until_ready()
-    patiently(lambda: stage.has_no_stray_cgroups() and not agent.has_problem("Cannot watch"))
+    patiently(lambda: stage.has_no_stray_cgroups() and not any(map(agent.has_problem, ("Cannot watch", "Cannot ask"))))
     record.before = patiently(agent.footprint)
     (folder / "before.txt").write_text(patiently(agent.inventory))
     say(f"at rest: {record.before}")

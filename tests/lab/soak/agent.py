@@ -13,6 +13,8 @@ from tests.support.access import get, served_certificate
 from tests.support.agent import eventually
 
 TLS = ssl._create_unverified_context()
+# Its clients of the API server connect when they next have something to say, so any of these may be closed.
+_POOLED_CONNECTIONS = 8
 
 
 def pid_of(pod):
@@ -75,7 +77,10 @@ class Agent:
         links = {each.name: str(each.readlink()) for each in (folder / "fd").iterdir()}
         notes = ((folder / "fdinfo" / name).read_text() for name, link in links.items() if link == "anon_inode:inotify")
         watches = sum(text.count("inotify wd:") for text in notes)
-        return Footprint(len(links), watches, self.process.num_threads(), self.process.memory_info().rss)
+        rows = map(str.split, (folder / "net/tcp").read_text().splitlines()[1:])
+        to_api = {f"socket:[{row[9]}]" for row in rows if row[2].endswith(f":{443:04X}")}
+        pooled = min(len(to_api.intersection(links.values())), _POOLED_CONNECTIONS)
+        return Footprint(len(links) - pooled, watches, self.process.num_threads(), self.process.memory_info().rss)
 
     def inventory(self):
         """What is behind the footprint's counts, for whoever looks for a leak."""
