@@ -61,6 +61,10 @@ class _Death:
     is_counted: bool = False
     explains_a_rise: bool = False  # Of a counter above it, which it can do only once.
 
+    @property
+    def says_oom(self) -> bool:
+        return bool(self.exit and self.exit.is_oom)
+
 
 class OomWatch:
     def __init__(self, subjects: Subjects, ask_exit: AskExit | None) -> None:
@@ -175,7 +179,7 @@ class OomWatch:
         return [
             self._fatal_kill(death, "runtime")
             for death in self._container_deaths
-            if death.exit and death.exit.is_oom and not death.ledger.last_kill_ns and not death.ledger.own > 0
+            if death.says_oom and not death.ledger.last_kill_ns and not death.ledger.own > 0
         ]
 
     def _note_doubts(self, now_ns: int) -> None:
@@ -201,7 +205,7 @@ class OomWatch:
                 continue
             if (processes := int(below_then - ledger.explained)) > 0:
                 suspects = self._deaths_below(witness, since_ns)
-                if any(death.exit is None for death in suspects):
+                if any(death.exit is None for death in suspects) or self._is_in_doubt_below(witness, since_ns):
                     continue
                 kills += self._blame(witness, suspects, processes)
                 self._explain(witness, processes)
@@ -212,16 +216,27 @@ class OomWatch:
         self._note_doubts(now_ns)
         return kills
 
+    def _is_in_doubt_below(self, witness: Target, since_ns: int) -> bool:
+        """A nearer witness of the same kill may have been read a sweep later."""
+        return any(
+            (doubt := self._ledgers[other].doubt)
+            and doubt[0] <= since_ns + self._detail_ns + _SLACK_NS
+            and other is not witness
+            and witness in lineage(other)
+            for other in self._doubted
+        )
+
     def _deaths_below(self, witness: Target, seen_ns: int) -> list[_Death]:
-        """The innermost cgroups that went when the witness's counter last rose, or were killed while it differed."""
+        """The innermost cgroups that went between the last look at which the witness agreed, and its last rise."""
         counter = "node_oom_kills" if self._counts_whole_host(witness) else "oom_kills_subtree"
         rose_ns, reach_ns = self._last_rise_ns(witness, counter, seen_ns), self._detail_ns + _SLACK_NS
         since_ns = self._ledgers[witness].agreed_ns - reach_ns
         deaths = [
             death
             for death in (*self._container_deaths, *self._other_deaths)
-            if (abs(death.at_ns - rose_ns) <= reach_ns or (death.is_counted and death.at_ns >= since_ns))
-            and witness in lineage(death.target)
+            if death.at_ns >= min(since_ns, rose_ns - reach_ns)
+            and (death.at_ns <= rose_ns + reach_ns or death.is_counted)
+            and self._is_next_above(witness, death.target)
         ]
         parents = {death.target.parent for death in deaths}
         return [
@@ -231,32 +246,48 @@ class OomWatch:
             or not (death.target in parents or enclosing(death.target, Kind.CONTAINER))
         ]
 
-    def _blame(self, witness: Target, suspects: list[_Death], processes: int) -> list[Kill]:
-        is_node = self._counts_whole_host(witness)
-        victims = [death for death in suspects if death.exit and death.exit.is_oom]
-        evidence: Evidence = "runtime" if victims else "coincidence"
-        # The node's counter also has kills outside the agent's cgroup root, so it takes more than timing.
-        plausible = [death for death in suspects if not is_node or self._could_be_oom(death)]
-        if not victims and len(plausible) == 1:
-            victims = plausible
-        if victims:
-            return [self._fatal_kill(death, evidence) for death in self._uncounted(victims, processes, is_node)]
-        if any(death.is_counted for death in plausible) or (is_node and not plausible):
-            return []
-        # In a pod on v2, a kill takes the whole container.
-        times = 1 if witness.identity.pod_uid else processes
-        at_ns = max((death.at_ns for death in plausible), default=0) or self._last_rise_ns(witness, "oom_kills_subtree")
-        return [Kill(enclosing(witness, Kind.CONTAINER) or witness, at_ns, times, "ancestor")]
+    def _is_next_above(self, witness: Target, ended: Target) -> bool:
+        """Whether no cgroup between them is left that counts the kills below it."""
+        for above in lineage(ended):
+            if above is witness:
+                return True
+            if not above.ended_ns and not math.isnan(self._ledger(above).below):
+                break
+        return False
 
-    def _uncounted(self, victims: list[_Death], processes: int, by_node: bool) -> list[_Death]:
-        """OOMKilled may stand for a child's kill long ago, so it gets only what the known kills leave of the rise."""
-        known = [death for death in victims if death.is_counted and not death.explains_a_rise]
-        doubtful = [death for death in victims if not self._has_counted(death, by_node)]
-        doubtful.sort(key=self._could_be_oom, reverse=True)
-        taken = [*known, *doubtful][:processes]
-        for death in taken:
+    def _blame(self, witness: Target, suspects: list[_Death], processes: int) -> list[Kill]:
+        """Shares out a rise: to kills that are counted already, to cgroups that can be named, and to the witness."""
+        is_node = self._counts_whole_host(witness)
+
+        def goes_whole(death: _Death) -> bool:
+            """With any number of processes. So does a container on v2, maybe before its setting is read."""
+            return death.ledger.kills_together or bool(death.target.identity.pod_uid and not is_node)
+
+        counted = [death for death in suspects if self._has_counted(death, is_node)]
+        known = [death for death in counted if death.is_counted and not death.explains_a_rise][:processes]
+        left = 0 if any(map(goes_whole, counted)) else processes - len(known)
+        # The node's counter also has kills outside the agent's cgroup root, so it takes more than timing.
+        candidates = [
+            death
+            for death in suspects
+            if death not in counted and (not is_node or death.says_oom or self._could_be_oom(death))
+        ]
+        # OOMKilled may stand for a child's kill long ago, so those that look killed come first.
+        candidates.sort(key=lambda death: (self._could_be_oom(death), death.says_oom), reverse=True)
+        is_only_one = len(candidates) == 1 and not counted
+        named = [death for death in candidates[:left] if death.says_oom or is_only_one]
+        for death in (*known, *named):
             death.explains_a_rise = True
-        return taken[len(known) :]
+        kills = [self._fatal_kill(death, "runtime" if death.says_oom else "coincidence") for death in named]
+
+        left = 0 if any(map(goes_whole, named)) else left - len(named)
+        unnamed = [death for death in candidates if death not in named]
+        if left and (unnamed or not (suspects or is_node)):
+            times = 1 if witness.identity.pod_uid or any(map(goes_whole, unnamed)) else left
+            at_ns = max((death.at_ns for death in unnamed), default=0)
+            at_ns = at_ns or self._last_rise_ns(witness, "oom_kills_subtree")
+            kills.append(Kill(enclosing(witness, Kind.CONTAINER) or witness, at_ns, times, "ancestor"))
+        return kills
 
     def _counts_whole_host(self, witness: Target) -> bool:
         return witness.kind is Kind.NODE and not self._root_counts_itself

@@ -15,12 +15,13 @@ from tests.support.recorded import MIB, RecordedNode
 @pytest.mark.parametrize("runtime_knows", [False, True])
 @pytest.mark.parametrize("lingers", [0, 0.5, 3])
 async def test_a_fatal_kill_counts_once(node, as_v1, runtime_knows, lingers):
+    node.as_v1 = as_v1
     bystander = node.add_container("bystander", memory_limit=64 * MIB)
     await node.run(1.2)
     web = node.add_container("web", memory_limit=64 * MIB, kills_together=int(not as_v1))
     web.hold(60)
     await node.run(1)
-    node.kill(web, 1 if as_v1 else 2, as_v1=as_v1)  # A group kill counts its one process twice.
+    node.kill(web, 1 if as_v1 else 2)  # A group kill counts its one process twice.
     await node.run(lingers)
     node.end(web, 137, runtime_knows)
     node.end(bystander, 137)
@@ -43,11 +44,12 @@ async def test_kills_of_children_count_each_and_the_runtimes_stale_reason_adds_n
 
 @pytest.mark.parametrize("as_v1", [False, True])
 async def test_an_unseen_fatal_kill_counts_after_an_earlier_one_of_a_child(node, as_v1):
+    node.as_v1 = as_v1
     web = node.add_container("web")
     await node.run(1)
-    node.kill(web, as_v1=as_v1)
+    node.kill(web)
     await node.run(10)
-    node.kill(web, as_v1=as_v1)
+    node.kill(web)
     node.end(web, 137, is_oom=True)
     await node.run(5)
     assert node.kills() == {"web": 2}
@@ -55,16 +57,46 @@ async def test_an_unseen_fatal_kill_counts_after_an_earlier_one_of_a_child(node,
 
 @pytest.mark.parametrize("both_killed", [False, True])
 async def test_a_stale_reason_does_not_claim_the_kill_of_a_container_that_went_at_the_same_time(node, both_killed):
+    node.as_v1 = True
     web, other = node.add_container("web"), node.add_container("other")
     await node.run(1)
-    node.kill(web, as_v1=True)
+    node.kill(web)
     await node.run(10)
     for each in (other, web)[: 1 + both_killed]:
-        node.kill(each, as_v1=True)
+        node.kill(each)
     node.end(web, 137, is_oom=True)
     node.end(other, 137, is_oom=True)
     await node.run(5)
     assert node.kills() == {"web": 1 + both_killed, "other": 1}
+
+
+@pytest.mark.parametrize("delay", [0, 1, 2])
+@pytest.mark.parametrize("other_lingers", [0, 3])
+@pytest.mark.parametrize("as_v1", [False, True])
+async def test_a_kill_in_a_deleted_pod_is_not_lost_beside_another_kill(node, as_v1, delay, other_lingers):
+    node.as_v1, limits = as_v1, {"memory_limit": 64 * MIB, "kills_together": int(not as_v1)}
+    node.add("/pods")
+    deleted, other = (node.add_container(pod, parent="/pods", **limits) for pod in ("deleted", "other"))
+    await node.run(2)
+    node.kill(deleted)
+    node.delete(deleted)
+    await node.run(delay)
+    node.kill(other)
+    await node.run(other_lingers)
+    node.end(other, 137, is_oom=True)
+    await node.run(10)
+    assert node.kills() in ({"other": 1, "deleted": 1}, {"other": 1, "/": 1})
+
+
+async def test_a_second_process_of_a_victim_is_not_blamed_on_a_pod_that_was_deleted_then(node):
+    node.as_v1 = True
+    deleted, web = (node.add_container(pod, memory_limit=64 * MIB) for pod in ("deleted", "web"))
+    await node.run(2)
+    node.kill(web, 2)
+    node.end(web, 137, is_oom=True)
+    node.delete(deleted)
+    await node.run(10)
+    assert node.kills() == {"web": 1, "/": 1}
 
 
 async def test_kills_from_before_the_agent_started_are_not_counted_again(node):
@@ -96,10 +128,11 @@ async def test_the_runtime_is_still_asked_about_a_container_that_went_just_befor
 
 @pytest.mark.parametrize("jump", [-3600, 3600])
 async def test_a_new_containers_first_kill_counts_after_the_clock_was_set(node, monkeypatch, jump):
+    node.as_v1 = True
     await node.run(1)
     true_time = time.time
     monkeypatch.setattr(time, "time", lambda: true_time() + jump)
-    node.kill(node.add_container("web"), as_v1=True)
+    node.kill(node.add_container("web"))
     await node.run(5)
     assert node.kills() == {"web": 1}
 
@@ -189,6 +222,30 @@ async def test_a_kill_that_only_the_containers_subtree_counter_caught_counts_onc
     assert node.kills() == {"web": 1}
 
 
+async def test_a_kill_that_an_ancestor_shows_a_sweep_before_the_pod_counts_once(node):
+    top = node.add("/pods")
+    web = node.add_container("web", parent="/pods", kills_together=1)
+    await node.run(1)
+    node.end(web, 137, is_oom=True)
+    for cgroup in (top, node.cgroups["/pods/web"]):
+        cgroup.kills_below += 2
+        cgroup.save()
+        await node.run(1)
+    await node.run(5)
+    assert node.kills() == {"web": 1}
+
+
+async def test_on_v2_a_container_that_is_killed_before_its_settings_are_read_counts_once(node):
+    await node.run(1)
+    web, sibling = node.add_container("web"), node.add_container("web", "2", container="sibling")
+    await node.run(1)
+    node.kill(web, 3)
+    node.end(web, 137, is_oom=True)
+    node.end(sibling, 0)
+    await node.run(5)
+    assert node.kills() == {"web": 1}
+
+
 async def test_a_sidecar_on_v2_does_not_take_the_hosts_kills_for_its_own(tree, tmp_path):
     tree.write("/", {"memory.events": "oom_kill 0"})
     node = RecordedNode(tree, tmp_path / "events")
@@ -204,6 +261,7 @@ async def test_a_sidecar_on_v2_does_not_take_the_hosts_kills_for_its_own(tree, t
 @pytest.mark.parametrize("as_v1", [False, True])
 @pytest.mark.parametrize("seed", range(5))
 async def test_under_churn_every_pod_has_exactly_its_kills(node, seed, as_v1):
+    node.as_v1 = as_v1
     dice, truth = random.Random(seed), Counter()
     running, dying = {}, {}
 
@@ -219,7 +277,7 @@ async def test_under_churn_every_pod_has_exactly_its_kills(node, seed, as_v1):
             node.end(running.pop(pod), dice.choice([0, 137]))
         else:
             truth[pod] += 1
-            node.kill(running[pod], 1 if as_v1 else dice.randint(2, 5), as_v1=as_v1)
+            node.kill(running[pod], 1 if as_v1 else dice.randint(2, 5))
             dying[pod] = now + dice.choice([0, 0.3, 2]), running.pop(pod)
 
     await node.run(80, churn)
@@ -229,6 +287,7 @@ async def test_under_churn_every_pod_has_exactly_its_kills(node, seed, as_v1):
 
 @pytest.mark.parametrize("seed", range(5))
 async def test_on_v1_pods_that_lost_a_child_and_are_deleted_amid_fatal_kills_have_exactly_their_kills(node, seed):
+    node.as_v1 = True
     dice, truth, deletions = random.Random(seed), Counter(), {}
 
     def churn(now):
@@ -240,10 +299,46 @@ async def test_on_v1_pods_that_lost_a_child_and_are_deleted_amid_fatal_kills_hav
             started[node.add_container(pod, memory_limit=64 * MIB)] = now
         for cgroup in [cgroup for cgroup, at in started.items() if at <= now - 1]:
             del started[cgroup]
-            node.kill(cgroup, as_v1=True)
+            node.kill(cgroup)
             deletions[cgroup] = now + dice.choice([0, dice.uniform(3, 8)])
 
     started = {}
     await node.run(60, churn)
     assert truth.total() > 30
     assert node.kills() == truth
+
+
+@pytest.mark.parametrize("as_v1", [False, True])
+@pytest.mark.parametrize("seed", range(5))
+async def test_amid_deletions_no_kill_is_lost_and_no_pod_is_given_anothers(node, seed, as_v1):
+    node.as_v1 = as_v1
+    dice, truth, reported, steps = random.Random(seed), Counter(), set(), []
+    node.add("/pods")
+
+    def start(pod, now):
+        web = node.add_container(pod, parent="/pods", memory_limit=64 * MIB, kills_together=int(not as_v1))
+        killed_at, is_deleted = now + dice.uniform(1.2, 3), dice.random() < 0.5
+        lingers = dice.choice([0, 0.3, 3])
+        if not is_deleted or dice.random() < 0.5:
+            truth[pod] += 1
+            steps.append((killed_at, lambda: node.kill(web, 1 if as_v1 else 2)))
+        if is_deleted:
+            steps.append((killed_at + lingers, lambda: node.delete(web)))
+        else:
+            reported.add(pod)
+            steps.append((killed_at + lingers, lambda: node.end(web, 137, is_oom=True)))
+
+    def churn(now):
+        if now < 40 and dice.random() < 0.1:
+            start(f"pod{now}", now)
+        for step in [step for step in steps if step[0] <= now]:
+            steps.remove(step)
+            step[1]()
+
+    await node.run(60, churn)
+    counted = Counter(node.kills())
+    assert truth.total() > 10
+    # Group kills take any number of processes, so no counter tells two from one.
+    assert (truth.total() if as_v1 else len(reported) + 1) <= counted.total() <= truth.total()
+    assert (counted - truth).keys() <= {"/", "/pods"}
+    assert reported <= counted.keys()

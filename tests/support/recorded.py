@@ -15,8 +15,8 @@ MIB = 1 << 20
 
 
 class FakeCgroup:
-    def __init__(self, tree, path, cores="max", memory_limit="max", kills_together=0):
-        self.tree, self.path = tree, path
+    def __init__(self, tree, path, cores="max", memory_limit="max", kills_together=0, as_v1=False):
+        self.tree, self.path, self._as_v1 = tree, path, as_v1
         self.usage = self.periods = self.throttled = self.held_microseconds = 0
         self.memory = MIB
         self.inactive = 0
@@ -46,7 +46,7 @@ class FakeCgroup:
             f"throttled_usec {self.held_microseconds}\nuser_usec 0",
             "memory.current": self.memory,
             "memory.stat": f"anon {self.memory - self.inactive}\nfile {self.inactive}\ninactive_file {self.inactive}",
-            "memory.events": f"max 0\noom_kill {self.kills_below}",
+            "memory.events": "max 0" if self._as_v1 else f"max 0\noom_kill {self.kills_below}",
             "memory.events.local": f"oom_kill {self.kills}",
             **{f"{name}.pressure": f"some total={total}\nfull total=0" for name, total in self.waited.items()},
             **more,
@@ -58,6 +58,7 @@ class FakeCgroup:
 class RecordedNode(SteppedNode):
     def __init__(self, tree, folder, **options):
         self.node_kills = 0
+        self.as_v1 = False  # Whether the cgroups that are added lack a counter of the kills below them.
         write_files(tree.proc, {"vmstat": "oom_kill 0", "stat": "cpu 0 0 0 0 0 0 0"})
         super().__init__(tree, **options)
         self.cgroups = {}
@@ -69,31 +70,36 @@ class RecordedNode(SteppedNode):
         BurstFamilies(self.recorder, self.events).add_to(self.exposition)
 
     def add(self, path, **limits):
-        self.cgroups[path] = FakeCgroup(self.tree, path, **limits)
+        self.cgroups[path] = FakeCgroup(self.tree, path, as_v1=self.as_v1, **limits)
         return self.cgroups[path]
 
-    def add_container(self, pod, instance="1", namespace="shop", container="app", **limits):
-        names = {"namespace": namespace, "pod": pod, "pod_uid": pod}
-        self._names[f"/{pod}"] = Kind.POD, Identity(**names)
-        self._names[f"/{pod}/{instance}"] = Kind.CONTAINER, Identity(container=container, **names)
-        if f"/{pod}" not in self.cgroups:
-            self.add(f"/{pod}")
-        return self.add(f"/{pod}/{instance}", **limits)
+    def add_container(self, pod, instance="1", namespace="shop", container="app", parent="", **limits):
+        names, path = {"namespace": namespace, "pod": pod, "pod_uid": pod}, f"{parent}/{pod}"
+        self._names[path] = Kind.POD, Identity(**names)
+        self._names[f"{path}/{instance}"] = Kind.CONTAINER, Identity(container=container, **names)
+        if path not in self.cgroups:
+            self.add(path)
+        return self.add(f"{path}/{instance}", **limits)
 
-    def kill(self, cgroup, processes=1, *, as_v1=False):
-        """Moves the counters that the kernel would. On v1 no ancestor has one."""
+    def kill(self, cgroup, processes=1):
+        """Moves the counters that the kernel would."""
         self.node_kills += processes
         write_files(self.tree.proc, {"vmstat": f"oom_kill {self.node_kills}"})
         if cgroup:
             cgroup.kills += processes
         for path, each in self.cgroups.items() if cgroup else ():
             if f"{cgroup.path}/".startswith(f"{path}/"):
-                each.kills_below += 0 if as_v1 else processes
+                each.kills_below += processes
                 each.save()
 
     def end(self, cgroup, code=None, is_oom=False):
         self.exits[cgroup.path] = Exit(code, is_oom)
         self.tree.remove(self.cgroups.pop(cgroup.path).path)
+
+    def delete(self, container):
+        """With its pod, so that the runtime no longer knows it."""
+        self.end(container)
+        self.end(self.cgroups[container.path.rpartition("/")[0]])
 
     async def run(self, seconds, each=lambda now: None):
         """The recorder looks once a second."""
