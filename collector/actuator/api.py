@@ -1,6 +1,7 @@
 """Writes to the Kubernetes API. A refusal or an outage is a reply like any other, never an exception."""
 
 import asyncio
+import re
 from typing import TYPE_CHECKING, Literal
 
 import msgspec
@@ -88,4 +89,6 @@ def refusal(reply: Reply, right: str, program: str = "agent") -> str | None:
     if reply.status < 300:
         return None
     said = f"The API server replied {reply.status} {reply.message[:300]}".rstrip(". ")
-    return f"{said}. Let the {program} {right}." if reply.status == 403 else f"{said}."
+    # Admission policies, webhooks and quotas refuse with the same status, and no right helps against those.
+    lacks_right = reply.status == 403 and not re.search("denied (the )?request|(exceeded|failed) quota", reply.message)
+    return f"{said}. Let the {program} {right}." if lacks_right else f"{said}."

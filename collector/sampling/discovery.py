@@ -24,6 +24,7 @@ _CHURN_BATCH_DELAY = 0.06  # Waking up costs more than the work, so a steady str
 _FOLDER_EVENTS = flags.CREATE | flags.DELETE | flags.MOVED_FROM | flags.MOVED_TO | flags.ONLYDIR
 _LOST_TRACK = flags.Q_OVERFLOW | flags.MOVED_FROM | flags.MOVED_TO
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_KUBELET_ROOTS = (b"kubelet", b"kubelet.slice")  # Where kind and its like put kubepods.
 _WATCHED_LIMITS = ("cpu_quota_microseconds", "memory_limit_bytes")
 
 Found = defaultdict[bytes, dict[Path, int]]  # By relative path: its inode in each hierarchy.
@@ -183,7 +184,8 @@ class Discovery:
         """The last quarter of the room is kept for pods, or a leak of other cgroups would hide new ones."""
         if path in self._cgroups or path in self._newcomers:
             return True
-        room = self._most_cgroups if b"kubepods" in path else self._most_cgroups * 3 // 4
+        is_for_pods = b"kubepods" in path or path in _KUBELET_ROOTS
+        room = self._most_cgroups if is_for_pods else self._most_cgroups * 3 // 4
         if has_room := len(self._cgroups) + len(self._newcomers) < room:
             self._newcomers.add(path)
         return has_room

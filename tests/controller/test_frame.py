@@ -118,6 +118,22 @@ async def test_a_refusal_is_logged_with_its_cure(api, caplog, status, told):
     assert "One line" in caplog.text
 
 
+@pytest.mark.parametrize(
+    "message",
+    [
+        "ValidatingAdmissionPolicy 'sizes' with binding 'sizes' denied request: too big",
+        'admission webhook "sizes.example.com" denied the request: too big',
+        'pods "web" is forbidden: exceeded quota: team',
+    ],
+)
+async def test_a_refusal_by_admission_does_not_ask_for_more_rights(api, caplog, message):
+    api.write_refusal = lambda write: web.json_response({"message": message}, status=403)
+    async with labelling(api) as controller:
+        await controller.frames["sharing"].actuator.resize(Change("test", WEB, "Grown", "Resized"), {})
+    assert message in caplog.text
+    assert "Let the controller" not in caplog.text
+
+
 async def test_writes_past_the_rate_wait(api):
     async with labelling(api, write_rate=50) as controller:
         started = time.monotonic()

@@ -219,7 +219,8 @@ def test_cgroups_past_the_limit_are_left_out_until_there_is_room(tree, node, mon
     assert (list(node.targets.cgroups), node.session.problems.messages()) == (["/", "/b", "/c"], [])
 
 
-def test_a_leak_of_other_cgroups_leaves_room_for_pods_and_takes_no_watches(tree, make_node):
+@pytest.mark.parametrize("top", ["/kubepods", "/kubelet/kubepods", "/kubelet.slice/kubelet-kubepods.slice"])
+def test_a_leak_of_other_cgroups_leaves_room_for_pods_and_takes_no_watches(tree, make_node, top):
     node = make_node(tree, memory_limit=64 << 20)
     for number in range(800):
         tree.add(f"/leak{number}")
@@ -228,7 +229,7 @@ def test_a_leak_of_other_cgroups_leaves_room_for_pods_and_takes_no_watches(tree,
     assert "leaks cgroups" in "".join(node.session.problems.messages())
 
     for number in range(300):
-        tree.add(f"/kubepods/pod{number}")
+        tree.add(f"{top}/pod{number}")
     node.sample(1)
     assert len(node.targets.cgroups) == node.session.discovery.watch_count == 1000
 

@@ -56,6 +56,11 @@ def test_a_part_that_fails_fails_the_run_and_stops_no_other(start, part, call):
     assert "cluster: minicluster down" in output
 
 
+def test_what_failed_is_said_again_at_the_end(start):
+    output = start("[[ $call != *lab/cluster ]] || { echo FAILED test_lending; exit 1; }").communicate()[0]
+    assert output.partition("run-tests:")[0].endswith("lab/host\ncluster: FAILED test_lending\n")
+
+
 def test_ctrl_c_ends_every_part_and_the_cluster(start, tmp_path):
     run = start("[[ $call != @(make*|*lab/cluster) ]] || { touch began-$$; exec sleep 100; }")
     eventually(lambda: len(list(tmp_path.glob("began-*"))) == 2)

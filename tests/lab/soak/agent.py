@@ -87,4 +87,5 @@ class Agent:
         folder = Path(f"/proc/{self.process.pid}")
         lines = [str(each.readlink()) for each in (folder / "fd").iterdir()]
         lines += [each.read_text().strip() for each in folder.glob("task/*/comm")]
-        return "\n".join([*sorted(lines), (folder / "status").read_text(), (folder / "net/tcp").read_text()])
+        tables = ((folder / name).read_text() for name in ("status", "net/tcp", "net/tcp6", "net/unix"))
+        return "\n".join([*sorted(lines), *tables])

@@ -21,9 +21,9 @@ def report(record, folder, *, is_complete):
         figure, wrongs = check(record)
         print(f"{'FAILED' if wrongs else 'ok':6}  {check.__name__.replace('_', ' ')}: {figure}")
         for wrong in wrongs[:_SHOWN]:
-            print(f"          {wrong}")
+            print(f"E         {wrong}")
         if len(wrongs) > _SHOWN:
-            print(f"          and {len(wrongs) - _SHOWN} more")
+            print(f"E         and {len(wrongs) - _SHOWN} more")
         passed &= not wrongs
     if passed:
         shutil.rmtree(folder)
