@@ -49,7 +49,7 @@ test-lab: dev
 
 # The quick tests come first, while the cluster starts and its image is built.
 test-all:
-	$(MAKE) test-lab PARTS='test host lint test-c test-newest cluster guest race'
+	$(MAKE) test-lab PARTS='test host lint test-c test-newest cluster guest race soak'
 
 # 30 minutes in the lab under load and faults. ARGS may be --short or --minutes N.
 soak:

@@ -2,6 +2,7 @@
 
 import ssl
 import time
+from collections import Counter
 from pathlib import Path
 
 import psutil
@@ -15,6 +16,7 @@ from tests.support.agent import eventually
 TLS = ssl._create_unverified_context()
 # Its clients of the API server connect when they next have something to say, so any of these may be closed.
 _POOLED_CONNECTIONS = 8
+_CONTROLLERS = 2  # Each dials when it next has a question, which after an outage may take minutes.
 
 
 def pid_of(pod):
@@ -73,14 +75,21 @@ class Agent:
             return any(words in problem for problem in client.status().problems)
 
     def footprint(self):
+        """Only while both subscribers are connected, and less the connections that are made on demand."""
         folder = Path(f"/proc/{self.process.pid}")
         links = {each.name: str(each.readlink()) for each in (folder / "fd").iterdir()}
         notes = ((folder / "fdinfo" / name).read_text() for name, link in links.items() if link == "anon_inode:inotify")
         watches = sum(text.count("inotify wd:") for text in notes)
-        rows = map(str.split, (folder / "net/tcp").read_text().splitlines()[1:])
-        to_api = {f"socket:[{row[9]}]" for row in rows if row[2].endswith(f":{443:04X}")}
-        pooled = min(len(to_api.intersection(links.values())), _POOLED_CONNECTIONS)
-        return Footprint(len(links) - pooled, watches, self.process.num_threads(), self.process.memory_info().rss)
+        rows = (line.split() for name in ("tcp", "tcp6") for line in (folder / "net" / name).read_text().splitlines())
+        ends = [(row[1], row[2]) for row in rows if f"socket:[{row[9]}]" in links.values()]
+        callers = Counter(far[:-5] for near, far in ends if near.endswith(f":{9811:04X}") and far[-4:] != "0000")
+        assert max(callers.values(), default=0) >= 2, callers
+        controllers = min(len(callers) - 1, _CONTROLLERS)
+        pooled = min(sum(far.endswith(f":{443:04X}") for _, far in ends), _POOLED_CONNECTIONS)
+        print("DEBUG", callers, pooled, len(ends), flush=True)
+        return Footprint(
+            len(links) - controllers - pooled, watches, self.process.num_threads(), self.process.memory_info().rss
+        )
 
     def inventory(self):
         """What is behind the footprint's counts, for whoever looks for a leak."""
