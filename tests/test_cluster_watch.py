@@ -154,6 +154,18 @@ async def test_an_outage_keeps_what_was_known_backs_off_and_is_reported_until_it
         assert cluster.pods.heard_at > heard_at
 
 
+async def test_the_410_that_follows_an_outage_ends_the_back_off_but_further_ones_do_not(api, pauses):
+    def refusal(kind, query):
+        return None if kind == "nodes" else 503 if len(pauses) < 8 else 410
+
+    async with watching(api):
+        api.refusal = refusal
+        api.send("pods", None)
+        await until(lambda: len(pauses) >= 16)
+        assert pauses[8] <= 0.5
+        assert min(pauses[7], pauses[15]) >= 15
+
+
 async def test_a_silent_connection_is_replaced(api, monkeypatch):
     monkeypatch.setattr(reflector, "SILENCE_SECONDS", 0.1)
     async with watching(api):

@@ -82,7 +82,7 @@ class Reflector(Generic[T]):
         self._must_list = True
 
     async def run(self) -> None:
-        pause = FIRST_PAUSE
+        pause, was_outdated = FIRST_PAUSE, False
         while True:
             started, longest = time.monotonic(), LONGEST_PAUSE
             try:
@@ -90,8 +90,9 @@ class Reflector(Generic[T]):
                     await self._list()
                 await self._watch()
             except _Refused as refusal:
-                if refusal.code == 410:  # Routine.
+                if refusal.code == 410:  # Routine, and after an outage the sign that it is over.
                     self._mirror.lose_sync()
+                    pause, was_outdated = pause if was_outdated else FIRST_PAUSE, True
                 else:
                     self._mirror.lose_sync(str(refusal), is_forbidden=refusal.code == 403)
                 if refusal.code == 403:
@@ -101,7 +102,7 @@ class Reflector(Generic[T]):
                     log.exception("Cannot follow %s. Please report it.", self._path)
                 self._mirror.lose_sync(f"{type(error).__name__}: {error}".rstrip(": "))
             if self._mirror.heard_at is not None and self._mirror.heard_at - started >= STEADY_SECONDS:
-                pause = FIRST_PAUSE
+                pause, was_outdated = FIRST_PAUSE, False
             # At random, so that a fleet does not return to a restarted API server all at once.
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             pause = min(2 * pause, longest)

@@ -72,6 +72,7 @@ class OomWatch:
         self._sampler = subjects.targets.sampler
         self._ask_exit = ask_exit
         self._detail_ns = self._sampler.intervals_ns[Cadence.DETAIL]
+        self._reach_ns = self._detail_ns + _SLACK_NS  # How far apart two witnesses may see one kill.
         self._cgroups: list[Target] = []
         self._selections: tuple[Selection, Selection] | None = None
         self._last_read = b""
@@ -201,7 +202,7 @@ class OomWatch:
             ledger = self._ledgers[witness]
             assert ledger.doubt
             since_ns, below_then = ledger.doubt
-            if now_ns - since_ns < self._detail_ns + _SLACK_NS:
+            if now_ns - since_ns < self._reach_ns:
                 continue
             if (processes := int(below_then - ledger.explained)) > 0:
                 suspects = self._deaths_below(witness, since_ns)
@@ -211,31 +212,34 @@ class OomWatch:
                 self._explain(witness, processes)
             elif ledger.below == below_then:
                 ledger.explained = ledger.below  # Such as with the mount option memory_localevents.
-            ledger.doubt = None
-            self._doubted.remove(witness)
+            # Renewed at once, or an ancestor would take the rest for its own.
+            ledger.doubt = (now_ns, ledger.below) if ledger.below > ledger.explained else None
+            if not ledger.doubt:
+                self._doubted.remove(witness)
         self._note_doubts(now_ns)
         return kills
 
     def _is_in_doubt_below(self, witness: Target, since_ns: int) -> bool:
         """A nearer witness of the same kill may have been read a sweep later."""
         return any(
-            (doubt := self._ledgers[other].doubt)
-            and doubt[0] <= since_ns + self._detail_ns + _SLACK_NS
-            and other is not witness
-            and witness in lineage(other)
+            self._ledgers[other].agreed_ns <= since_ns + self._reach_ns and witness in lineage(other)
             for other in self._doubted
+            if other is not witness
         )
 
     def _deaths_below(self, witness: Target, seen_ns: int) -> list[_Death]:
-        """The innermost cgroups that went between the last look at which the witness agreed, and its last rise."""
+        """The innermost cgroups that went while the witness's counter rose, or were killed while it differed."""
         counter = "node_oom_kills" if self._counts_whole_host(witness) else "oom_kills_subtree"
-        rose_ns, reach_ns = self._last_rise_ns(witness, counter, seen_ns), self._detail_ns + _SLACK_NS
-        since_ns = self._ledgers[witness].agreed_ns - reach_ns
+        agreed_ns = self._ledgers[witness].agreed_ns
+        last_ns = self._last_rise_ns(witness, counter, seen_ns)
+        first_ns = min(self._first_rise_ns(witness, counter, agreed_ns, seen_ns), last_ns)
         deaths = [
             death
             for death in (*self._container_deaths, *self._other_deaths)
-            if death.at_ns >= min(since_ns, rose_ns - reach_ns)
-            and (death.at_ns <= rose_ns + reach_ns or death.is_counted)
+            if (
+                first_ns - self._reach_ns <= death.at_ns <= last_ns + self._reach_ns
+                or (death.is_counted and death.at_ns >= agreed_ns - self._reach_ns)
+            )
             and self._is_next_above(witness, death.target)
         ]
         parents = {death.target.parent for death in deaths}
@@ -248,24 +252,21 @@ class OomWatch:
 
     def _is_next_above(self, witness: Target, ended: Target) -> bool:
         """Whether no cgroup between them is left that counts the kills below it."""
+        is_summed = not self._sampler.plan.hierarchies.has_local_events
         for above in lineage(ended):
             if above is witness:
                 return True
-            if not above.ended_ns and not math.isnan(self._ledger(above).below):
+            if is_summed and not above.ended_ns and not math.isnan(self._ledger(above).below):
                 break
         return False
 
     def _blame(self, witness: Target, suspects: list[_Death], processes: int) -> list[Kill]:
         """Shares out a rise: to kills that are counted already, to cgroups that can be named, and to the witness."""
         is_node = self._counts_whole_host(witness)
-
-        def goes_whole(death: _Death) -> bool:
-            """With any number of processes. So does a container on v2, maybe before its setting is read."""
-            return death.ledger.kills_together or bool(death.target.identity.pod_uid and not is_node)
-
         counted = [death for death in suspects if self._has_counted(death, is_node)]
         known = [death for death in counted if death.is_counted and not death.explains_a_rise][:processes]
-        left = 0 if any(map(goes_whole, counted)) else processes - len(known)
+        # A kill of a whole group takes any number of processes.
+        left = 0 if any(death.ledger.kills_together for death in counted) else processes - len(known)
         # The node's counter also has kills outside the agent's cgroup root, so it takes more than timing.
         candidates = [
             death
@@ -280,10 +281,14 @@ class OomWatch:
             death.explains_a_rise = True
         kills = [self._fatal_kill(death, "runtime" if death.says_oom else "coincidence") for death in named]
 
-        left = 0 if any(map(goes_whole, named)) else left - len(named)
+        def may_go_whole(death: _Death) -> bool:
+            """A container on v2 mostly does, and may be killed before its setting is read."""
+            return death.ledger.kills_together or bool(death.target.identity.pod_uid and not is_node)
+
+        left = 0 if any(map(may_go_whole, (*counted, *named))) else left - len(named)
         unnamed = [death for death in candidates if death not in named]
         if left and (unnamed or not (suspects or is_node)):
-            times = 1 if witness.identity.pod_uid or any(map(goes_whole, unnamed)) else left
+            times = 1 if witness.identity.pod_uid or any(map(may_go_whole, unnamed)) else left
             at_ns = max((death.at_ns for death in unnamed), default=0)
             at_ns = at_ns or self._last_rise_ns(witness, "oom_kills_subtree")
             kills.append(Kill(enclosing(witness, Kind.CONTAINER) or witness, at_ns, times, "ancestor"))
@@ -320,3 +325,10 @@ class OomWatch:
         for _, read_ns, values in windows.series(self._sampler, target, [BY_NAME[counter]], instants):
             return int(read_ns[np.nanargmax(values)])
         return to_ns
+
+    def _first_rise_ns(self, target: Target, counter: str, from_ns: int, to_ns: int) -> int:
+        """When the counter was first read with more than it had at `from_ns`."""
+        instants = np.concatenate(([from_ns], windows.instants(self._sampler, from_ns, to_ns), [to_ns]))
+        for _, read_ns, values in windows.series(self._sampler, target, [BY_NAME[counter]], instants):
+            return int(read_ns[np.argmax(values > values[0])])
+        return from_ns

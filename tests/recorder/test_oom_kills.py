@@ -246,6 +246,51 @@ async def test_on_v2_a_container_that_is_killed_before_its_settings_are_read_cou
     assert node.kills() == {"web": 1}
 
 
+@pytest.mark.parametrize("as_v1", [False, True])
+async def test_a_pod_that_was_deleted_since_the_last_look_but_well_before_a_kill_is_no_suspect(node, as_v1):
+    node.as_v1 = as_v1
+    node.add("/pods")
+    earlier, web = (node.add_container(pod, parent="/pods", memory_limit=64 * MIB) for pod in ("earlier", "web"))
+    await node.run(2)
+    node.delete(earlier)
+    node.run_until(6)
+    node.kill(web)
+    node.delete(web)
+    await node.run(5)
+    assert node.kills() == {"web": 1}
+
+
+async def test_kills_that_wait_for_a_slow_runtime_are_not_also_counted_for_an_ancestor(node):
+    node.add("/pods")
+    other, first, second = (
+        node.add_container(pod, name, container=name, parent="/pods", kills_together=1)
+        for pod, name in (("other", "app"), ("web", "first"), ("web", "second"))
+    )
+    await node.run(2)
+    node.runtime_answers = False
+    for container in (first, second):
+        node.kill(container)
+        node.end(container, 137, is_oom=True)
+        await node.run(1)
+    node.kill(other)
+    await node.run(5)
+    node.runtime_answers = True
+    await node.run(10)
+    assert node.kills() == {"web": 2, "other": 1}
+
+
+async def test_on_v2_without_group_kills_a_fatal_kill_after_a_childs_counts_beside_a_siblings(node):
+    web, sibling = node.add_container("web"), node.add_container("web", "2", container="sibling")
+    await node.run(2)
+    node.kill(web)
+    await node.run(10)
+    for container in (sibling, web):
+        node.kill(container)
+        node.end(container, 137, is_oom=True)
+    await node.run(5)
+    assert node.kills() == {"web": 3}
+
+
 async def test_a_sidecar_on_v2_does_not_take_the_hosts_kills_for_its_own(tree, tmp_path):
     tree.write("/", {"memory.events": "oom_kill 0"})
     node = RecordedNode(tree, tmp_path / "events")

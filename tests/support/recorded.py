@@ -63,6 +63,7 @@ class RecordedNode(SteppedNode):
         super().__init__(tree, **options)
         self.cgroups = {}
         self.exits = {}
+        self.runtime_answers = True
         self._names = {}
         self.targets.on_added.append(lambda t: t.path in self._names and self.targets.identify(t, *self._names[t.path]))
         self.events = EventLog(folder, self.sampler, "node-1", self.session.problems)
@@ -127,4 +128,4 @@ class RecordedNode(SteppedNode):
         return [entry.event for entry in self.events.entries.values() if kind in (None, entry.event.kind)]
 
     async def _ask_exit(self, target):
-        return self.exits[target.path]
+        return self.exits[target.path] if self.runtime_answers else None
