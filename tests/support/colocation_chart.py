@@ -5,6 +5,7 @@ import contextlib
 from collector.policy.nodes import LENDING_ANNOTATION, RAW_ALLOCATABLE_ANNOTATION, RESERVE_ANNOTATIONS
 from collector.policy.resources import DEFAULT_PROFILE
 from tests.support.agent import eventually
+from tests.support.cgroups import CGROUP_ROOT
 from tests.support.cluster import PodCgroup, container, kubectl, pod, temporary_namespace
 from tests.support.lending import LENT_NAMES, advertise, allow_borrowing, traces
 from tests.support.release import temporary_release
@@ -49,18 +50,38 @@ def online_shop(namespace):
     resources = {"requests": {"cpu": "500m", "memory": "1Mi"}, "limits": {"cpu": "2", "memory": "2Gi"}}
     mount, volume = {"name": "heap", "mountPath": "/heap"}, {"name": "heap", "emptyDir": {"medium": "Memory"}}
     namespace.run(pod("web", container(resources=resources, volumeMounts=[mount]), volumes=[volume]))
-    version, cgroup = namespace.get("pod/web")["metadata"]["resourceVersion"], PodCgroup(namespace, "web")
+
+    def described():
+        """Not its conditions, which an outage can change."""
+        found = namespace.get("pod/web")
+        kept = [found["metadata"].get(key) for key in ("uid", "generation", "labels", "annotations")]
+        return kept, found["status"]["containerStatuses"][0]["containerID"]
+
+    before, cgroup = described(), PodCgroup(namespace, "web")
     yield namespace
-    after = namespace.get("pod/web")["metadata"]["resourceVersion"], cgroup.limits()
+    after = described(), cgroup.limits()
     namespace.kubectl("delete", "pod/web", "--now")
-    assert after == (version, (200_000, 2048 * MI))
+    assert after == (before, (200_000, 2048 * MI))
+
+
+@contextlib.contextmanager
+def node_comes_first():
+    """Beside the other parts of the tests, the node may otherwise get too little CPU for a surge."""
+    weight = CGROUP_ROOT / "cpu/cpu.shares"  # Of the cgroup that minicluster made.
+    earlier = weight.read_text()
+    weight.write_text("8192")
+    try:
+        yield
+    finally:
+        weight.write_text(earlier)
 
 
 @contextlib.contextmanager
 def surge(shop):
     start = f"for _ in 1 2; do timeout 120 sh -c '{SPIN}' >/dev/null 2>&1 & echo $!; done"
     spinners = shop.kubectl("exec", "web", "--", "sh", "-c", start).split()
-    yield
+    with node_comes_first():
+        yield
     shop.kubectl("exec", "web", "--", "kill", *spinners)
 
 

@@ -206,9 +206,16 @@ def test_each_right_on_the_host_is_needed(agent, release, tenants):
     variants = [without(right) for right in ("hostPID", "SYS_PTRACE", "DAC_READ_SEARCH")]
     names = [f"pod/{variant['metadata']['name']}" for variant in variants]
     release.namespace.run(*variants)
-    left = [measured(Endpoint(release.namespace.get(name))) for name in names]
-    release.namespace.kubectl("delete", "--wait=false", *names)
-    assert left == [{"memory"}, {"memory", "processes"}, {"memory", "names", "processes"}]
+    endpoints = [Endpoint(release.namespace.get(name)) for name in names]
+
+    def lacks_what_it_should():
+        assert list(map(measured, endpoints)) == [{"memory"}, {"memory", "processes"}, {"memory", "names", "processes"}]
+        return True
+
+    try:
+        eventually(lacks_what_it_should, interval=0.5)
+    finally:
+        release.namespace.kubectl("delete", "--wait=false", *names)
 
 
 def test_an_upgrade_changes_credentials_and_an_uninstall_leaves_only_the_state_folder(image, tmp_path):

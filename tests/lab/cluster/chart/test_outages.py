@@ -15,6 +15,7 @@ from tests.support.colocation_chart import (
     MEMORY,
     MI,
     borrowing_namespace,
+    node_comes_first,
     online_shop,
     release_that_may_lend,
 )
@@ -49,8 +50,9 @@ def node(image, tmp_path_factory):
 def throttled(node):
     """By a surge, which lasts until the test removes `switch`. In the end the node must be as it was."""
     node.shop.kubectl("exec", "web", "--", "sh", "-c", SURGE)
-    eventually(lambda: 0 < node.job.quota() < LENT_QUOTA, 60)
-    yield node
+    with node_comes_first():
+        eventually(lambda: 0 < node.job.quota() < LENT_QUOTA, 60)
+        yield node
     node.switch.unlink(missing_ok=True)
     eventually(lambda: node.job.quota() == LENT_QUOTA, 90)
     eventually(lambda: traces()[CPU] > HELD[CPU] and traces()[MEMORY] > HELD[MEMORY], 90, 0.5)

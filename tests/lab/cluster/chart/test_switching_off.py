@@ -113,7 +113,8 @@ def test_the_namespace_can_be_deleted_which_lifts_throttles_and_cleanup_does_the
     batch.kubectl("delete", "pod/job", "--now", "--wait=false")
     assert cleanup("--wait=1m").returncode == 0
     assert traces() == {}
-    kubectl("delete", *release.cluster_objects())  # Those that only read, which Helm would have deleted.
+    # Those that only read, which Helm would have deleted. The garbage collector may be taking others.
+    kubectl("delete", "--ignore-not-found", *release.cluster_objects())
 
 
 def test_an_upgrade_that_ends_the_controllers_switches_leaves_raw_nodes_and_no_controller(release, namespace):
