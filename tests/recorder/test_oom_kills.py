@@ -1,5 +1,6 @@
 """Each kill counts once, whichever of the witnesses see it."""
 
+import os
 import random
 import time
 from collections import Counter
@@ -9,6 +10,7 @@ import pytest
 from collector.recorder import oom
 from collector.sampling import targets
 from tests.support.recorded import MIB, RecordedNode
+from tests.support.trees import write_files
 
 
 @pytest.mark.parametrize("as_v1", [False, True])
@@ -289,6 +291,21 @@ async def test_on_v2_without_group_kills_a_fatal_kill_after_a_childs_counts_besi
         node.end(container, 137, is_oom=True)
     await node.run(5)
     assert node.kills() == {"web": 3}
+
+
+async def test_with_memory_localevents_a_kill_that_only_the_node_counted_has_its_container(tree, tmp_path):
+    device = tree.cgroups.stat().st_dev
+    mount = f"1 0 {os.major(device)}:{os.minor(device)} / /sys/fs/cgroup rw - cgroup2 cgroup2 rw,memory_localevents"
+    write_files(tree.proc, {"self/mountinfo": mount})
+    node = RecordedNode(tree, tmp_path / "events")
+    web = node.add_container("web", memory_limit=64 * MIB)
+    web.hold(60)
+    await node.run(2)
+    node.kill(None)  # The pod's counter leaves it out, and the container's goes unread.
+    node.end(web, 137)
+    await node.run(5)
+    assert node.kills() == {"web": 1}
+    node.close()
 
 
 async def test_a_sidecar_on_v2_does_not_take_the_hosts_kills_for_its_own(tree, tmp_path):

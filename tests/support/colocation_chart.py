@@ -37,7 +37,7 @@ def borrowing_namespace():
 def release_that_may_lend(image, state_dir):
     with temporary_release(image, state_dir) as made:
         yield made
-    eventually(lambda: not made.pods(), 60, 0.3)
+    eventually(lambda: not made.pods(), 150, 0.3)  # After an outage the kubelet backs off.
     keys = LENDING_ANNOTATION, RAW_ALLOCATABLE_ANNOTATION, *RESERVE_ANNOTATIONS.values()
     kubectl("annotate", "node/lab", *(f"{key}-" for key in keys))
     advertise(dict.fromkeys(LENT_NAMES))

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import psutil
 import pytest
 
 from collector.policy.nodes import RAW_ALLOCATABLE_ANNOTATION, RESERVE_ANNOTATIONS
@@ -61,11 +62,22 @@ def test_lasting_memory_pressure_evicts_the_biggest_user_that_no_budget_protects
     # The reserve leaves a little more room than is placed, so that a load which the machine can bear is a shortage.
     load = min(1536, share // 2)
     reserved = traces()[MEMORY] - (3 * share + load // 3) * MI
-    percent = 100 * reserved / parse_bytes(described()["status"]["allocatable"]["memory"])
-    kubectl("annotate", "node/lab", f"{RESERVE_ANNOTATIONS['memory']}={percent:.3f}")
+    allocatable = parse_bytes(described()["status"]["allocatable"]["memory"])
+    available_under_load = psutil.virtual_memory().available - load * MI
+
+    def reserve(more=0):
+        percent = 100 * (reserved + more) / allocatable
+        kubectl("annotate", "--overwrite", "node/lab", f"{RESERVE_ANNOTATIONS['memory']}={percent:.3f}")
+
+    def has_evicted():
+        """What other work on the machine frees meanwhile is reserved too, or it would end the shortage."""
+        reserve(max(0, psutil.virtual_memory().available - available_under_load))
+        return staying() == {"protected", "small"}
+
+    reserve()
     grow(shop, load)
 
-    eventually(lambda: staying() == {"protected", "small"}, 90, 0.5)
+    eventually(has_evicted, 90, 0.5)
     events = "events", "--field-selector=reason=Reclaimed", "--output=jsonpath={..involvedObject.name}"
     eventually(lambda: batch.kubectl("get", *events) == "big")
     assert traces()[MEMORY] >= 2 * share * MI
