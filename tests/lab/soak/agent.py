@@ -86,7 +86,6 @@ class Agent:
         assert max(callers.values(), default=0) >= 2, callers
         controllers = min(len(callers) - 1, _CONTROLLERS)
         pooled = min(sum(far.endswith(f":{443:04X}") for _, far in ends), _POOLED_CONNECTIONS)
-        print("DEBUG", callers, pooled, len(ends), flush=True)
         return Footprint(
             len(links) - controllers - pooled, watches, self.process.num_threads(), self.process.memory_info().rss
         )
