@@ -59,6 +59,7 @@ class Session:
         self._waiting: dict[int, asyncio.Event] = {}  # By sequence.
         self._failing: dict[tuple[str, str], _Failing] = {}  # By file name and failure.
         self._reopens = 0
+        self._last_slow_read_ns = 0
         self._memory_limit = memory_limit
         self._descriptors_by_limit = budget.descriptors_by_limit()
         self._will_flush = False
@@ -141,6 +142,7 @@ class Session:
         elif target and notice.kind is NoticeKind.DEVICE_GONE:
             self.targets.remove(target)
         elif target and notice.table is Table.MEMORY:
+            self._last_slow_read_ns = self.sampler.now()
             self.problems.report(
                 "slow reads",
                 f"memory.stat of {target.path!r} is slow to read, so it is read less often. The usual cause is "
@@ -211,7 +213,8 @@ class Session:
                 self.problems.report(f"{failure} {name}", failing.message)
             elif self.sampler.now() - failing.last_ns > _HEALED_AFTER_NS:
                 self.problems.clear(f"{failure} {name}")
-        if not stats.slow_tables:
+        # The count includes other tables, which may rest for good.
+        if not stats.slow_tables or self.sampler.now() - self._last_slow_read_ns > _HEALED_AFTER_NS:
             self.problems.clear("slow reads")
         reopens = sum(lane.reopens for lane in stats.lanes.values())
         if reopens > self._reopens and self.sampler.descriptor_budget:

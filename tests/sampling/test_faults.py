@@ -8,6 +8,8 @@ import time
 import pytest
 
 from collector.client import Client, Selector
+from collector.sampling.metrics import Table
+from collector.sampling.native import Notice, NoticeKind
 from tests.support.agent import eventually, run_agent
 from tests.support.node import at
 from tests.support.trees import Tree
@@ -119,6 +121,19 @@ def test_a_stalled_memory_stat_at_the_root_delays_nothing_else_and_is_then_read_
         time.sleep(2)  # It rests for ten times what it took.
         (root,) = client.query(selector=Selector(paths="/"), metrics=["memory_rss_bytes"])
         assert released_at - 0.01 <= root.series["memory_rss_bytes"].times[-1] < time.time() - 2
+
+
+def test_a_slow_memory_stat_is_over_though_another_table_still_rests(tree, node, monkeypatch):
+    tree.add("/web")
+    node.sample(0)
+    stats = node.sampler.stats()._replace(slow_tables=1)
+    notices = [Notice(NoticeKind.TURNED_SLOW, node.targets.cgroups["/web"].handle, Table.MEMORY, b"", None, "", 0)]
+    monkeypatch.setattr(node.sampler, "stats", lambda: stats)
+    monkeypatch.setattr(node.sampler, "notices", lambda: [notices.pop()] if notices else [])
+    for seconds, is_shown in ((1, True), (50, True), (70, False)):
+        node.sample(seconds)
+        node.session.upkeep()
+        assert node.session.problems.has("slow reads") == is_shown
 
 
 def test_the_agent_is_unhealthy_after_a_minute_without_a_sweep(node, monkeypatch):

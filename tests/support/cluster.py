@@ -39,10 +39,16 @@ def scrape_kubelet(path="/metrics/cadvisor"):
     return Scrape(fetch(KUBELET + path))
 
 
+def _pid_file(name):
+    file = Path(os.environ["KUBECONFIG"]).with_name(f"{name}.pid")
+    assert file.exists(), f"This cluster does not say which process is {name}. Start it with tests/lab/bin/minicluster."
+    return file
+
+
 @contextlib.contextmanager
 def stopped(name):
-    """The node's one process of that name, such as containerd, hangs meanwhile."""
-    (process,) = (each for each in psutil.process_iter(["name"]) if each.info["name"] == name)
+    """The node's kube-apiserver, containerd or kubelet hangs meanwhile."""
+    process = psutil.Process(int(_pid_file(name).read_text()))
     process.suspend()
     try:
         yield
@@ -53,9 +59,8 @@ def stopped(name):
 @contextlib.contextmanager
 def killed(name):
     """The node's kube-apiserver, containerd or kubelet is dead meanwhile, and answers again afterwards."""
-    state = Path(os.environ["KUBECONFIG"]).parent
-    pid_file, hold = state / f"{name}.pid", state / f"{name}.hold"
-    assert pid_file.exists(), f"This cluster cannot restart {name}. Start it with tests/lab/bin/minicluster."
+    pid_file = _pid_file(name)
+    hold = pid_file.with_suffix(".hold")
     hold.touch()
     try:
         os.kill(int(pid_file.read_text()), signal.SIGKILL)

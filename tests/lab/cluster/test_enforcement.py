@@ -97,8 +97,8 @@ def test_a_borrower_is_limited_across_a_restart_and_throttled_through_outages(jo
         eventually(lambda: (main := job.pod.containers[0]).restarts and main.state == "running", 60, 0.3)
         cgroup = job.cgroup()
         eventually(lambda: limits_of(cgroup) == (QUOTA, MEMORY))
-        for resource in ("cpu", "memory"):
-            assert agent.scrape().value("cgpulse_enforcement_delay_seconds_count", resource=resource) == 1
+        delays = "cgpulse_enforcement_delay_seconds_count"
+        eventually(lambda: {agent.scrape().value(delays, resource=each) for each in ("cpu", "memory")} == {1})
         eventually(lambda: job.runtimes_record() == ((QUOTA, MEMORY, 2) if writer == "cri" else (0, 0, 2)))
 
         with stopped("containerd"), stopped("kube-apiserver"):

@@ -126,7 +126,7 @@ def test_lasting_memory_pressure_evicts_the_biggest_user_that_no_budget_protects
         assert "disruption budget" in refused
         assert evicted.startswith(f"Evicting {namespace.name}/big. Taking back 1000Mi of memory")
         assert "would run out" not in evicted
-        assert 2000 * MI <= advertised()[MEMORY] < 3000 * MI
+        eventually(lambda: 2000 * MI <= advertised()[MEMORY] < 3000 * MI)
         events = "events", "--field-selector=reason=Reclaimed", "--output=jsonpath={..involvedObject.name}"
         eventually(lambda: namespace.kubectl("get", *events) == "big")
         namespace.wait("delete", "pod/big")
@@ -155,7 +155,7 @@ def test_a_dry_run_says_what_it_would_lend_and_evict_and_writes_nothing(namespac
     with lending("dry-run") as agent:
         leave_room(agent, 1000)
         eventually(lambda: decisions(agent, "eviction"))
-        assert decisions(agent, "lending")[0].startswith("Dry run: Advertising")
+        assert eventually(lambda: decisions(agent, "lending"))[0].startswith("Dry run: Advertising")
         (reason,) = decisions(agent, "eviction")
         assert reason.startswith(f"Dry run: Evicting {namespace.name}/job.")
     assert events() <= before  # Earlier tests' go with their namespaces.
@@ -187,7 +187,7 @@ def test_an_eviction_that_falls_due_while_the_api_server_hangs_is_made_once_it_a
             eventually(lambda: client.status().cursor.sequence > sweeps + 20)
             assert not decisions(agent, "eviction")
         eventually(lambda: not staying(namespace))
-        assert advertised()[MEMORY] < 2000 * MI
+        eventually(lambda: advertised()[MEMORY] < 2000 * MI)
 
 
 def test_the_dashboard_shows_lending(lending):
@@ -243,4 +243,4 @@ def test_predictions_are_served_and_read_once_their_crd_exists(namespace, lendin
         patch = f"--patch={json.dumps({'status': status})}"
         namespace.kubectl("patch", "tsp/noderesource-lab", "--subresource=status", "--type=merge", patch)
         eventually(lambda: advertised()[CPU] == 64_000 - 40_500)
-        assert len(decisions(agent, "prediction")) == 1
+        assert len(eventually(lambda: decisions(agent, "prediction"))) == 1

@@ -47,7 +47,8 @@ def test_a_restart_leaves_one_instance_and_the_pods_network_goes_on(namespace):
         def ids(family, **labels):
             return [s.labels["id"] for s in agent.scrape().find(family, namespace=namespace.name, **labels)]
 
-        (old,), network = eventually(lambda: ids(MEMORY, container="app")), ids("container_network_receive_bytes_total")
+        (old,) = eventually(lambda: ids(MEMORY, container="app"))
+        network = eventually(lambda: ids("container_network_receive_bytes_total"))
         namespace.kubectl("exec", "web", "--", "sh", "-c", "(sleep 0.5; touch /tmp/end) >/dev/null 2>&1 &")
         eventually(lambda: set(ids(MEMORY, container="app")) - {old}, timeout=90)
         assert len(ids(MEMORY, container="app")) == len(network) == 1

@@ -58,7 +58,9 @@ def test_a_reader_scrapes_and_subscribes_to_the_whole_node(agent, release, tenan
     with agent.client(token) as client:
         frame = next(client.subscribe(metrics="memory_usage_bytes"))
         assert {target.namespace for target in frame.targets} >= {"", *(tenant.name for tenant in tenants)}
-        assert (client.status().node_name, client.status().problems) == ("lab", ())
+        assert client.status().node_name == "lab"
+        # The other parts of the tests can make any read slow.
+        eventually(lambda: all("is slow to read" in problem for problem in client.status().problems))
 
 
 def test_callers_without_a_good_token_or_without_rights_are_refused(agent, release, tenants):

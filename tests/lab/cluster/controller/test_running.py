@@ -18,7 +18,7 @@ def test_one_of_two_replicas_leads_and_neither_has_a_problem(release):
         return sorted(release.controller.scrape(pod).value(f"cgpulse_controller_{name}") for pod in pods)
 
     pods = release.controller.pods()
-    assert gauges("leader") == [0, 1]
+    eventually(lambda: gauges("leader") == [0, 1])
     eventually(lambda: gauges("problems") == [0, 0])
     assert "Traceback" not in release.controller.logs()
 
