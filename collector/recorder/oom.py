@@ -50,6 +50,7 @@ class _Ledger:
     last_kill_ns: int = 0
     doubt: tuple[int, float] | None = None  # Since when `below` and `explained` differ, and `below` then.
     agreed_ns: int = 0  # While they differ: the last look at which they did not.
+    lags_until_ns: int = 0  # Before this, `below` may lack a kill that a cgroup's own counter has shown.
 
 
 @dataclass(eq=False, slots=True)
@@ -162,12 +163,14 @@ class OomWatch:
             if own > earlier:
                 kills.append((target, int(own - earlier)))
         # Only now, so that each ancestor has its baseline.
-        counted = [kill for target, processes in kills if (kill := self._own_kill(target, processes))]
+        counted = [kill for target, processes in kills if (kill := self._own_kill(target, processes, now_ns))]
         self._note_doubts(now_ns)
         return counted
 
-    def _own_kill(self, target: Target, processes: int) -> Kill | None:
+    def _own_kill(self, target: Target, processes: int, now_ns: int) -> Kill | None:
         self._explain(target, processes)
+        for above in lineage(target):
+            self._ledger(above).lags_until_ns = now_ns + self._reach_ns
         owner = enclosing(target, Kind.CONTAINER) or target
         ledger, at_ns = self._ledger(owner), self._last_rise_ns(target, "oom_kills")
         # A kill of the whole group counts each process, on some kernels the first one twice, and may span two reads.
@@ -187,7 +190,8 @@ class OomWatch:
         for target, ledger in self._ledgers.items():
             if ledger.doubt:
                 continue
-            if not abs(ledger.below - ledger.explained) > 0:
+            difference = ledger.below - ledger.explained
+            if math.isnan(difference) or not (difference or now_ns < ledger.lags_until_ns):
                 ledger.agreed_ns = 0
             else:
                 ledger.doubt, ledger.agreed_ns = (now_ns, ledger.below), ledger.agreed_ns or self._last_look_ns
@@ -210,7 +214,7 @@ class OomWatch:
                     continue
                 kills += self._blame(witness, suspects, processes)
                 self._explain(witness, processes)
-            elif ledger.below == below_then:
+            elif ledger.below == below_then and since_ns >= ledger.lags_until_ns:
                 ledger.explained = ledger.below  # Such as with the mount option memory_localevents.
             # Renewed at once, or an ancestor would take the rest for its own.
             ledger.doubt = (now_ns, ledger.below) if ledger.below > ledger.explained else None

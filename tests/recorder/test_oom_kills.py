@@ -4,6 +4,7 @@ import os
 import random
 import time
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -88,6 +89,39 @@ async def test_a_kill_in_a_deleted_pod_is_not_lost_beside_another_kill(node, as_
     node.end(other, 137, is_oom=True)
     await node.run(10)
     assert node.kills() in ({"other": 1, "deleted": 1}, {"other": 1, "/": 1})
+
+
+@pytest.mark.parametrize("seed", range(20))
+async def test_a_stale_reason_claims_no_kill_when_the_nodes_counter_is_read_after_a_containers(node, seed):
+    node.as_v1 = True
+    dice, truth, steps = random.Random(seed), Counter(), []
+
+    def lose_child(pod, cgroup, now):
+        truth[pod] += 1
+        cgroup.kills += 1
+        cgroup.save()
+        steps.append((now + dice.choice([0, 1]), lambda _: node.kill(None)))
+
+    def die(pod, cgroup, _):
+        truth[pod] += 1
+        node.kill(cgroup)
+        node.end(cgroup, 137, is_oom=True)
+
+    def churn(now):
+        if now < 30 and dice.random() < 0.05:
+            web = node.add_container(pod := f"pod{now}", memory_limit=64 * MIB)
+            if dice.random() < 0.3:
+                steps.append((now + 1.5, partial(die, pod, web)))
+            else:
+                steps.append((now + 1.5, partial(lose_child, pod, web)))
+                steps.append((now + dice.uniform(5, 8), lambda _: node.end(web, 137, is_oom=True)))
+        for step in [step for step in steps if step[0] <= now]:
+            steps.remove(step)
+            step[1](now)
+
+    await node.run(50, churn)
+    assert truth.total() > 5
+    assert node.kills() == truth
 
 
 async def test_a_second_process_of_a_victim_is_not_blamed_on_a_pod_that_was_deleted_then(node):
