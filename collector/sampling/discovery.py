@@ -15,7 +15,7 @@ from inotify_simple import INotify, flags
 from collector.loops.problems import Problems
 from collector.sampling.metrics import BY_NAME
 from collector.sampling.native import SamplerFull
-from collector.sampling.targets import Target, Targets, as_text
+from collector.sampling.targets import Kind, Target, Targets, as_text
 
 MAX_PATH_BYTES = 3500
 WALK_INTERVAL = 300.0
@@ -141,8 +141,26 @@ class Discovery:
         for root, path in created:
             self._scan(root, path, found)
         self._adopt(found)
+        self._note_missed(created)
         if lost_track:
             self.walk()
+
+    def _note_missed(self, created: set[tuple[Path, bytes]]) -> None:
+        """A container that went before it was looked at is added and ended, since the runtime can say how it died."""
+        missed = {
+            path
+            for root, path in created
+            if path not in self._cgroups
+            and (parent := self._cgroups.get(path.rpartition(b"/")[0]))
+            and parent.target.kind is Kind.POD
+            and not os.path.exists(self._roots[root] + path)  # noqa: PTH110
+        }
+        # On v1 each hierarchy tells of it, perhaps in another batch.
+        ended = {target.path for target in self._targets.ended} if missed else ()
+        for path in sorted(missed):
+            if (name := "/" + as_text(path)) not in ended and name not in self._targets.cgroups:
+                with contextlib.suppress(SamplerFull):
+                    self._targets.remove(self._targets.add_cgroup(name, path, {}, time.time()))
 
     def _scan(self, root: Path, top: bytes, found: Found) -> None:
         pending = deque([top])

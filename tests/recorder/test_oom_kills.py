@@ -135,6 +135,21 @@ async def test_a_second_process_of_a_victim_is_not_blamed_on_a_pod_that_was_dele
     assert node.kills() == {"web": 1, "/": 1}
 
 
+@pytest.mark.parametrize("as_v1", [False, True])
+async def test_a_container_that_is_killed_before_its_cgroup_is_found_counts_once(node, as_v1):
+    node.as_v1 = as_v1
+    node.add_container("web", "pause", container="")
+    await node.run(2)
+    for name in "12":
+        (node.tree.cgroups / "web" / name).mkdir()  # As the kernel tells of it. The tree would move it into place.
+    node.kill(web := node.add_container("web", kills_together=int(not as_v1)), 1 if as_v1 else 2)
+    node.end(web, 137, is_oom=True)
+    node.end(node.add_container("web", "2", container="init"), 0)
+    await node.run(5)
+    assert node.kills() == {"web": 1}
+    assert [event.subject.container for event in node.recorded("oom_kill")] == ["app"]
+
+
 async def test_kills_from_before_the_agent_started_are_not_counted_again(node):
     web = node.add_container("web")
     node.kill(web)

@@ -121,6 +121,25 @@ def test_a_v1_cgroup_that_reaches_its_hierarchies_one_by_one_is_one_target(v1_tr
     assert (node.value("/web", "cpu_usage_seconds"), node.value("/web", "memory_usage_bytes")) == (1, 4096)
 
 
+@pytest.mark.parametrize("is_seen", [False, True])
+def test_a_v1_container_that_went_before_a_look_is_one_ended_target(v1_tree, make_node, is_seen):
+    hierarchies = [v1_tree.cgroups / name for name in ("memory", "cpuacct")]
+    for hierarchy in hierarchies:
+        (hierarchy / "pod").mkdir(parents=True)
+    node = make_node(v1_tree)
+    node.sample(0)
+    node.targets.identify(node.targets.cgroups["/pod"], targets.Kind.POD, targets.Identity())
+    for seconds, hierarchy in enumerate(hierarchies, 1):
+        for path in ("pod/app", "other"):
+            (hierarchy / path).mkdir()
+            if is_seen and (seconds, path) == (1, "pod/app"):
+                node.sample(0.5)
+            (hierarchy / path).rmdir()
+        node.sample(seconds)
+    assert [target.path for target in node.targets.ended] == ["/pod/app"]
+    assert node.targets.cgroups.keys() == {"/", "/pod"}
+
+
 def test_a_v1_cgroup_remade_in_one_hierarchy_is_a_new_target(v1_tree, make_node):
     node = make_node(v1_tree)
     v1_tree.write("/memory/web", {"memory.usage_in_bytes": 4096})

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -53,6 +54,22 @@ def test_a_restart_leaves_one_instance_and_the_pods_network_goes_on(namespace):
         eventually(lambda: set(ids(MEMORY, container="app")) - {old}, timeout=90)
         assert len(ids(MEMORY, container="app")) == len(network) == 1
         assert ids("container_network_receive_bytes_total") == network
+
+
+def test_a_container_that_starts_and_is_killed_while_the_agent_is_held_up_has_its_kill(namespace):
+    gate = container("gate", "until test -e /tmp/go; do sleep 0.1; done")
+    hog = container("hog", "exec tail /dev/zero", resources={"limits": {"memory": "32Mi"}})
+    namespace.apply(pod("web", hog, container(), initContainers=[gate], restartPolicy="Never"))
+    namespace.wait("jsonpath={.status.initContainerStatuses[0].started}=true", "pod/web")
+    with run_node_agent() as agent:
+        agent.process.send_signal(signal.SIGSTOP)
+        try:
+            namespace.kubectl("exec", "web", "-cgate", "--", "sh", "-c", "(sleep 0.5; touch /tmp/go) >/dev/null 2>&1 &")
+            namespace.wait('jsonpath={.status.containerStatuses[?(@.name=="hog")].state.terminated}', "pod/web")
+        finally:
+            agent.process.send_signal(signal.SIGCONT)
+        hog = {"namespace": namespace.name, "container": "hog"}
+        assert eventually(lambda: agent.scrape().value("cgpulse_oom_kills_total", **hog)) == 1
 
 
 def test_with_containerd_stopped_for_30_s_sampling_goes_on_and_names_stay_or_fill_in_later(namespace):
